@@ -1,5 +1,6 @@
 """The commands that diagnose a fleet: `doctor` and `support-bundle`."""
 
+import base64
 import dataclasses
 import os
 import signal
@@ -9,22 +10,19 @@ import time
 from collections import Counter
 from collections.abc import Iterable
 from pathlib import Path
-from typing import Annotated, NoReturn
+from typing import Annotated, BinaryIO, NoReturn
 
 import typer
 from typer import Argument, Option
 
 from fleet.admin.doctor.findings import Finding, check_timeout
 from fleet.cli.common import AsJson, print_json
-from fleet.client import connection, wire
+from fleet.client import connection
 from fleet.client.direct.backend import as_direct
-from fleet.model.errors import FleetError, SpecError
+from fleet.model.errors import FleetError
 from fleet.system import server_login, terminal
 
 Timeout = Annotated[float, Option(metavar="S", help="How long to wait for any one answer.")]
-
-_SERVER_SILENCE_S = 6 * 3600.0
-"""A server answers only when every check has ended, and each has its own timeout."""
 
 
 def doctor(
@@ -62,35 +60,40 @@ def support_bundle(
     """Write one archive that describes the fleet, with secrets removed. It changes nothing in the fleet."""
     from fleet.admin.doctor import bundle
 
-    check_timeout(timeout)
-    if len(jobs := list(dict.fromkeys(job or ()))) > bundle.JOBS:
-        raise SpecError(f"a bundle holds at most {bundle.JOBS} jobs (got {len(jobs)})")
     file = file or Path(time.strftime("fleet-support-%Y%m%d-%H%M%S.tar.gz"))
-    made = bundle.Bundle(as_direct(connection.current()), timeout)
     try:
         with open(file, "xb", opener=lambda path, flags: os.open(path, flags, 0o600)) as target:
             try:
-                made.gather(jobs)
-                made.write(target)
+                missing = _write_bundle(job or [], timeout, target)
             except BaseException:
                 file.unlink()
                 raise
     except OSError as error:
         raise FleetError(f"cannot write {file}: {error.strerror}") from None
-    for name, why in made.missing.items():
+    for name, why in missing.items():
         print(f"left out {terminal.cell(name)}: {terminal.cell(why)}", file=sys.stderr)
     print(bundle.NOTICE, file=sys.stderr)
     print(file)
     _exit(0)
 
 
+def _write_bundle(job_ids: list[str], timeout_s: float, target: BinaryIO) -> dict[str, str]:
+    if login := server_login.current():
+        from fleet.client import server_backend
+
+        archive, missing = server_backend.operate(login, "support_bundle", job_ids=job_ids, timeout_s=timeout_s)
+        target.write(base64.urlsafe_b64decode(archive))
+        return dict(missing)
+    from fleet.admin.doctor import bundle
+
+    return bundle.make(as_direct(connection.current()), job_ids, timeout_s, target)
+
+
 def _findings(timeout_s: float, gpus: bool) -> Iterable[Finding]:
     if login := server_login.current():
-        from fleet.system import server_requests
+        from fleet.client import server_backend
 
-        arguments = wire.dumps({"timeout_s": timeout_s, "gpus": gpus})
-        found = server_requests.connect(login).call("doctor", arguments, repeat=False, silence_s=_SERVER_SILENCE_S)
-        return [Finding(**each) for each in found]
+        return [Finding(**each) for each in server_backend.operate(login, "doctor", timeout_s=timeout_s, gpus=gpus)]
     from fleet.admin.doctor.runner import CheckRunner
 
     return CheckRunner(as_direct(connection.current()), timeout_s, gpus=gpus).run()

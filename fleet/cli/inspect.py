@@ -155,13 +155,22 @@ def download(
     try:
         if model_names.match(job_id) and _download_model(job_id, folder, checkpoint):
             return
-        job = fleet.get_job(job_id)
+        job = _job_to_download(job_id)
         made = job.download(folder or layout.segment(job.id), checkpoint)
     except OSError as error:
         raise FleetError(f"cannot write {error.filename}: {error.strerror}") from None
     if not made:
         raise FleetError(f"job {job.id} has no checkpoints and no outputs")
     print(*made, sep="\n")
+
+
+def _job_to_download(name: str) -> "fleet.Job":
+    try:
+        return fleet.get_job(name)
+    except JobNotFoundError:
+        if newest := next((model for model in fleet.list_models() if model.name == name), None):
+            raise JobNotFoundError(f"{name} is a model, so give its version, as in {newest}") from None
+        raise
 
 
 def _download_model(reference: str, folder: Path | None, checkpoint: str) -> bool:

@@ -1,16 +1,14 @@
 """The `recover` command, which rebuilds Redis from storage."""
 
 import sys
+from collections.abc import Iterable
 from typing import Annotated
 
 import typer
 
 from fleet.client import connection
 from fleet.client.direct.backend import as_direct
-from fleet.model.errors import FleetError
-from fleet.store import policies
-from fleet.store.objects.storage import open_storage
-from fleet.system import terminal
+from fleet.system import server_login, terminal
 
 
 def recover(
@@ -20,29 +18,18 @@ def recover(
     ] = False,
 ) -> None:
     """After the loss of Redis, list finished jobs again and resume unfinished ones, from storage."""
-    from fleet.admin import takeover
-    from fleet.store.jobs import recovery
+    from fleet.admin import recovering
 
-    current, finished, failed = as_direct(connection.current()), 0, False
-    if current.local:
-        current.local.take_over = take_over and not dry_run
-    with current.using(start=not (take_over and dry_run)) as redis:
-        storage = open_storage(current.local.next_storage) if redis is None and current.local else current.storage()
-        if redis is not None:
-            takeover.secure(current, redis, storage, take_over=take_over, dry_run=dry_run)
-        if not dry_run:
-            policies.restore(redis, storage)
-        for record in recovery.missing(redis, storage):
-            try:
-                if not dry_run:
-                    recovery.restore(redis, storage, record)
-            except (FleetError, ValueError) as error:
-                print(terminal.plain(f"could not recover {record['id']}: {error}"), file=sys.stderr)
-                failed = True
-                continue
-            if record["finished_at"] is None:
-                print(terminal.plain(f"{'would take up' if dry_run else 'took up'} {record['id']} ({record['state']})"))
-            else:
-                finished += 1
-    print(f"finished jobs {'to list' if dry_run else 'listed'} again, from {storage.url}: {finished}")
+    outcomes: Iterable[recovering.Outcome]
+    if login := server_login.current():
+        from fleet.client import server_backend
+
+        found = server_backend.operate(login, "recover", dry_run=dry_run, take_over=take_over)
+        outcomes = [recovering.Outcome(**each) for each in found]
+    else:
+        outcomes = recovering.recover(as_direct(connection.current()), dry_run=dry_run, take_over=take_over)
+    failed = False
+    for outcome in outcomes:
+        print(terminal.plain(outcome.text), file=sys.stderr if outcome.failed else sys.stdout)
+        failed |= outcome.failed
     raise typer.Exit(failed)

@@ -15,10 +15,8 @@ from typer import Argument, Option
 
 from fleet.cli.common import AsJson, clock, print_json, print_listing
 from fleet.client import connection
-from fleet.client.direct.backend import as_direct
 from fleet.model.errors import FleetError, JobNotFoundError, SignInError, SpecError
 from fleet.model.users import ROLES, Role
-from fleet.store import users as stored_users
 from fleet.system import processes, server_login, versions
 
 UserName = Annotated[str, Argument(metavar="NAME", help="The user's name.")]
@@ -127,20 +125,18 @@ def replace_token(name: UserName) -> None:
 
 @users.command("export")
 def export_users() -> None:
-    """Print the users and their tokens' hashes, to keep in case Redis loses its data. It needs FLEET_REDIS_URL."""
-    with as_direct(connection.current()).using(start=False) as redis:
-        print_json({"version": 1, "users": stored_users.stored(redis) if redis else {}})
+    """Print the users and their tokens' hashes, to keep in case Redis loses its data."""
+    print_json({"version": 1, "users": connection.current().export_users()})
 
 
 @users.command("import")
 def import_users(file: Annotated[Path, Argument(metavar="FILE", help="What `fleet users export` printed.")]) -> None:
-    """Add the users in an export who are absent, with the tokens that they had then. It needs FLEET_REDIS_URL."""
+    """Add the users in an export who are absent, with the tokens that they had then."""
     try:
         saved = dict(json.loads(file.read_bytes())["users"])
     except (LookupError, OSError, TypeError, ValueError) as error:
         raise SpecError(f"{file} is not what `fleet users export` prints: {error!r}") from None
-    with as_direct(connection.current()).changing_users("import users", "") as redis:
-        print(f"added {', '.join(stored_users.restore(redis, saved)) or 'nobody'}")
+    print(f"added {', '.join(connection.current().import_users(saved)) or 'nobody'}")
 
 
 def audit(

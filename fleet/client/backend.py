@@ -239,5 +239,13 @@ class Backend(ModelCalls, TunnelCalls, Protocol):
     def replace_token(self, name: str) -> str:
         """The old token stops working at once. Only an admin may replace another user's."""
 
+    @needs("admin", "export the users")
+    def export_users(self) -> dict[str, Document]:
+        """Each user's role and the hash of their token, by name."""
+
+    @needs("admin", "import users")
+    def import_users(self, saved: dict[str, Document]) -> list[str]:
+        """Add those of an export's users who are absent, and return their names."""
+
     def audit(self, count: int, user: str | None = None, subject: str | None = None) -> list[Document]:
         """The latest actions, newest first."""

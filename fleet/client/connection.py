@@ -10,7 +10,7 @@ from fleet.client import driver_backend
 from fleet.client.backend import Backend
 from fleet.client.direct.backend import DirectBackend
 from fleet.local.local_fleet import Shape
-from fleet.system import server_login
+from fleet.system import server_login, worker_calls
 from fleet.system.settings import Settings
 
 
@@ -38,7 +38,7 @@ def current() -> Backend:
 
         return server_backend.connect(login)
     chosen, settings = defaults(), Settings.load()
-    if (socket := os.environ.get(driver_backend.SOCKET_VARIABLE)) and not (chosen.address or settings.redis_url):
+    if (socket := os.environ.get(worker_calls.SOCKET_VARIABLE)) and not (chosen.address or settings.redis_url):
         return driver_backend.connect(socket)
     if chosen.address:
         settings = replace(settings, redis_url=None if chosen.address == "local" else chosen.address)

@@ -1,13 +1,7 @@
-"""The way to its fleet for a driver or a rank. They run users' code, so they have no Redis login, and the worker calls.
+"""The way to its fleet for a driver or a rank. They run users' code, so they have no login, and the worker calls."""
 
-`workers.attempt.driver_socket` is the other end. A request is JSON, followed by any bytes among its arguments, so that
-the worker never unpickles what a driver sends. The answer is a pickle.
-"""
-
-import dataclasses
 import functools
 import itertools
-import json
 import os
 import sys
 import time
@@ -15,9 +9,9 @@ from collections.abc import Callable
 from typing import TYPE_CHECKING, Any, NamedTuple, Protocol, TypeVar, cast
 
 from fleet.client.backend import Backend
-from fleet.model.errors import FleetError, StorageError, UnavailableError
+from fleet.model.errors import StorageError, UnavailableError
 from fleet.store.documents import Document
-from fleet.system import pickles
+from fleet.system import worker_calls
 
 if TYPE_CHECKING:  # This imports pydantic.
     from fleet.model.effects import Effect
@@ -25,19 +19,11 @@ if TYPE_CHECKING:  # This imports pydantic.
 
 T = TypeVar("T")
 
-SOCKET_VARIABLE = "FLEET_DRIVER_SOCKET"
-"""Children inherit it, which is how the `fleet` command works in a callback or a rank."""
 FOLDER_VARIABLE = "FLEET_RANK_FOLDER"
 """A rank's working folder. Drivers lack this variable."""
-TYPE_KEY = "\0type"
-"""In a request, the key that marks a JSON object as standing for a dataclass or for bytes."""
 
 _RETRY_S = 0.25
 _QUIET_TRIES = 20
-
-
-class WorkerGoneError(FleetError):
-    """The driver's worker has gone, or the driver has ended and this process has outlived it."""
 
 
 class JournalPage(NamedTuple):
@@ -53,6 +39,14 @@ class DriverBackend(Backend, Protocol):
 
     def warn(self, text: str) -> None:
         """Add a warning to the job's log and status."""
+
+    # For a job that has no keys to the storage. `fleet.store.objects.confined` makes these calls.
+
+    def sign_read(self, operation: str, arguments: dict[str, str | int]) -> str:
+        """A URL at which anyone can make this S3 request, for a few minutes."""
+
+    def write_file(self, location: str, data: bytes) -> None:
+        """Store one of the few files that a client may, or one of a sweep's own."""
 
     # For a sweep.
 
@@ -91,45 +85,13 @@ class DriverBackend(Backend, Protocol):
 
 
 class _Forwarder:
-    """Each call takes a connection for itself, so threads, forks and signal handlers cannot mix up their answers."""
-
     def __init__(self, address: str) -> None:
-        self._address = address
-        self._idle: dict[int, list[Any]] = {}
-        """The connections that are free, by the process that made them."""
+        self._worker = worker_calls.connect(address)
 
     def __getattr__(self, method: str) -> Callable[..., Any]:
         if method.startswith("_") or not hasattr(DriverBackend, method):
             raise AttributeError(method)
-        return functools.partial(self._call, method)
-
-    def _call(self, method: str, /, *arguments: object, **options: object) -> Any:
-        blobs: list[bytes] = []
-        call = json.dumps([method, arguments, options], default=functools.partial(_as_json, blobs))
-        idle = self._idle.setdefault(os.getpid(), [])
-        try:
-            connection = self._take(idle)
-            for part in (f"{len(blobs)} {call}".encode(), *blobs):
-                connection.send_bytes(part)
-            answer = connection.recv_bytes()
-        except (EOFError, ConnectionError, FileNotFoundError) as error:
-            raise WorkerGoneError(
-                "this process reaches its fleet through the worker that runs its job, and that worker has gone, or the "
-                "driver or rank that started this process has"
-            ) from error
-        idle.append(connection)  # An interrupted call's connection is dropped, since its answer may still come.
-        succeeded, value = pickles.loads(answer)
-        if not succeeded:
-            raise value
-        return value
-
-    def _take(self, idle: list[Any]) -> Any:
-        try:
-            return idle.pop()
-        except IndexError:
-            from multiprocessing.connection import Client
-
-            return Client(self._address, "AF_UNIX")
+        return functools.partial(self._worker.call, method)
 
 
 @functools.cache
@@ -138,7 +100,7 @@ def connect(address: str) -> DriverBackend:
 
 
 def current() -> DriverBackend:
-    return connect(os.environ[SOCKET_VARIABLE])
+    return connect(os.environ[worker_calls.SOCKET_VARIABLE])
 
 
 def persistently(action: Callable[[], T]) -> T:
@@ -153,15 +115,3 @@ def persistently(action: Callable[[], T]) -> T:
             if next(tries) == _QUIET_TRIES:
                 print(f"fleet: the driver is waiting: {error}", file=sys.stderr)
         time.sleep(_RETRY_S)
-
-
-def _as_json(blobs: list[bytes], value: Any) -> object:
-    if isinstance(value, bytes):
-        blobs.append(value)
-        return {TYPE_KEY: "bytes", "index": len(blobs) - 1}
-    if dataclasses.is_dataclass(value):
-        return {TYPE_KEY: type(value).__name__, **{f.name: getattr(value, f.name) for f in dataclasses.fields(value)}}
-    if hasattr(value, "model_dump"):
-        # A spec's dump leaves out `resume`, which is not stored.
-        return value.model_dump(mode="json") | ({"resume": True} if getattr(value, "resume", False) else {})
-    raise TypeError(f"a {type(value).__name__} cannot be sent to the driver's worker")

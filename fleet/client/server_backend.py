@@ -3,6 +3,7 @@
 import functools
 import hashlib
 import itertools
+import os
 from collections.abc import Callable
 from typing import Any, cast
 
@@ -10,6 +11,7 @@ from fleet.client import wire
 from fleet.client.backend import Backend, FleetInfo, PackedJob
 from fleet.model import layout, limits
 from fleet.model.errors import FleetError, SpecError, UnavailableError
+from fleet.store.objects.roots import containing
 from fleet.store.objects.served import Served
 from fleet.system import server_requests
 from fleet.system.server_login import Login
@@ -17,6 +19,8 @@ from fleet.system.server_login import Login
 _UNREPEATED = ("add_user", "remove_user", "replace_token", "follow", "unfollow")
 """A second try at the first three would fail although the first had worked, and a follower does its own retrying."""
 _ANSWER_S = 30.0
+_OPERATION_S = 6 * 3600.0
+"""A server answers only when an operator's command has ended, and each of its steps has its own timeout."""
 _WORTH_ASKING = 1 * limits.MIB
 """Smaller code is sent without asking whether the fleet has it."""
 
@@ -49,10 +53,15 @@ class ServerBackend:
         except FleetError:
             return
 
+    def resolve_start(self, start_from: str) -> str:
+        return str(self._call("resolve_start", self._reachable(start_from)))
+
     def submit(self, job_id: str, packed: PackedJob, place: tuple[str, str] | None = None) -> None:
         """The body is a line of JSON and then the blobs, so the job exists only once all of it has arrived."""
         spec = packed.spec.model_dump(mode="json", exclude_defaults=True)
         spec |= {"resume": packed.spec.resume, "checkpoint_order": packed.spec.checkpoint_order}
+        if packed.spec.start_from:
+            spec["start_from"] = self._reachable(packed.spec.start_from)
         blobs, session = dict(packed.blobs), self.server.session
         if len(code := blobs.get("code", b"")) >= _WORTH_ASKING:
             digest = hashlib.sha256(code).hexdigest()
@@ -73,12 +82,26 @@ class ServerBackend:
         except UnavailableError as error:
             raise UnavailableError(f"{error}. See `fleet status {job_id}` before you submit the job again") from None
 
+    def _reachable(self, start_from: str) -> str:
+        """A folder that only this machine has is uploaded."""
+        folder = layout.split_start(start_from)[0]
+        if not (folder.startswith("/") and os.path.isdir(folder)) or containing(self.server.session["roots"], folder):
+            return start_from
+        from fleet.client.submission import uploading
+
+        return uploading.store(self.server, start_from)
+
     def _call(self, method: str, /, *arguments: object, **options: object) -> Any:
         declared = getattr(Backend, method)
         given = wire.named_arguments(method, arguments, options)
         silence_s = given["wait_s"] + _ANSWER_S if "wait_s" in given else None
         answer = self.server.call(method, wire.dumps(given), repeat=method not in _UNREPEATED, silence_s=silence_s)
         return wire.result_from_json(declared, answer)
+
+
+def operate(login: Login, route: str, **arguments: object) -> Any:
+    """Have the server run an operator's command."""
+    return server_requests.connect(login).call(route, wire.dumps(arguments), repeat=False, silence_s=_OPERATION_S)
 
 
 @functools.cache

@@ -8,7 +8,7 @@ from fleet.model.records import AttemptRecord, JobRecord, NodeRecord, shown_fail
 from fleet.store.documents import Document
 from fleet.store.jobs import entries
 
-_HIDDEN_SPEC = ("previous", "resume_drill", "submitter", "sweep", "trial", "version")
+_HIDDEN_SPEC = ("confined_to", "previous", "resume_drill", "submitter", "sweep", "trial", "version")
 TAKES_WORK = ("ready", "suspect")
 """The states in which a node is given work."""
 

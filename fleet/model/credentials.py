@@ -10,8 +10,10 @@ from fleet.model.errors import SpecError
 
 SECRET_PREFIX = "FLEET_SECRET_"
 STORAGE = ("AWS_SECRET_ACCESS_KEY", "AWS_SESSION_TOKEN")
-"""Jobs do get these, since ranks read datasets themselves."""
+"""Jobs get these to read datasets, unless they came through a server."""
 
+_SHORTEST_KEY = 12
+"""A shorter one, such as "minio", may be in another variable by chance."""
 _SERVICES = re.compile(
     r"FLEET_((DRIVER_)?REDIS_URL|RESULT_BACKEND|CELERY_CONFIG|WEBHOOK_(URL|SECRET)|(UI_)?TOKEN|FLOWER_AUTH)"
     r"|FLEET_PROXY_SECRET|FLOWER_(BASIC_AUTH|COOKIE_SECRET)"
@@ -21,6 +23,10 @@ _SERVICES = re.compile(
 _IN_URL = re.compile(r'(://[^\s:/"]*:)([^\s/"]+)(?=@(?!sha256:))|([?&]ssl_password=)([^\s&"\\]+)')
 _FOR_EVERY_JOB = re.compile(
     r"AWS_(ACCESS_KEY_ID|SECRET_ACCESS_KEY|(SESSION|SECURITY|CONTAINER_AUTHORIZATION)_TOKEN)|(?i:(https?|all)_proxy)"
+)
+_OF_STORAGE = re.compile(
+    r"AWS_(ACCESS_KEY_ID|SECRET_ACCESS_KEY|(SESSION|SECURITY)_TOKEN|CONTAINER_\w+|WEB_IDENTITY_TOKEN_FILE|ROLE_ARN"
+    r"|(DEFAULT_)?PROFILE|SHARED_CREDENTIALS_FILE)"
 )
 _CREDENTIAL_NAME = re.compile(
     r"(?:(?:^|_)(?:TOKEN|SECRET|PASS|PASSPHRASE|CREDENTIALS?|AUTH|PAT|DSN|CONNECTION_STRING|WEBHOOK(?:_URL)?)"
@@ -60,6 +66,16 @@ def of_services(variables: Mapping[str, str]) -> set[str]:
     }
 
 
+def of_storage(variables: Mapping[str, str]) -> set[str]:
+    """The variables that hold the keys to the storage, lead to them, or repeat them."""
+    keys = [variables[name] for name in STORAGE if len(variables.get(name, "")) >= _SHORTEST_KEY]
+    return {
+        name
+        for name, value in variables.items()
+        if _OF_STORAGE.fullmatch(name) or (any(key in value for key in keys) and not name.startswith(SECRET_PREFIX))
+    }
+
+
 def values(variables: Mapping[str, str]) -> dict[str, str]:
     """Each text that must not be shown, and the variable that it is from."""
     found: dict[str, str] = {}
@@ -86,7 +102,7 @@ def is_credential(name: str, value: str) -> bool:
 def on_request(variables: Mapping[str, str]) -> set[str]:
     """The names of a worker's credentials that a job gets only by listing them in `secrets`.
 
-    Every job gets the storage's keys and the proxy's login, without which it could read no dataset.
+    The storage's keys and the proxy's login are not among them, since a job could read no dataset without those.
     """
     return {
         name

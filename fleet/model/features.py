@@ -44,6 +44,7 @@ NEWER_KEYS: tuple[str, ...] = (
     "input",
     "previous",
     "resume_drill",
+    "confined_to",
     "workers_per_node",
     "uv",
     "conda",

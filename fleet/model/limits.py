@@ -64,6 +64,8 @@ UNARCHIVED_BYTES = 256 * MIB
 REQUEST_BYTES = 4 * MIB
 UPLOAD_BYTES = 1 * GIB
 """Of a server's requests: a call, and a job with its code or one stored file."""
+UPLOADED_FILE_BYTES, UPLOADED_FILES = 64 * GIB, 10_000
+"""Of a checkpoint that is sent from a user's own machine."""
 REQUESTS_PER_S, REQUEST_BURST = 500, 2_000
 ACTIONS_PER_S, ACTION_BURST = 20, 500
 OPEN_REQUESTS = 512

@@ -263,6 +263,8 @@ class JobSpec(Gang):
     function: Function | None = None
     previous: Digest | None = None
     """The JSON that the previous step of a Celery chain or chord gave. FLEET_PREVIOUS names its file."""
+    confined_to: list[Text] = []
+    """A server sets this to the storage that it serves. The job gets no keys, and has only its owner's rights there."""
     resume_drill: ResumeDrill | None = None
     submitter: Submitter | None = None
     sweep: Sweep | None = None
@@ -400,7 +402,9 @@ class JobSpec(Gang):
             )
 
 
-CLIENT_FIELDS = frozenset({"code", "function", "helpers", "previous", "resume_drill", "submitter", "sweep", "trial"})
+CLIENT_FIELDS = frozenset(
+    {"code", "confined_to", "function", "helpers", "previous", "resume_drill", "submitter", "sweep", "trial"}
+)
 
 REPEATABLE_FIELDS = frozenset({"code", "function", "helpers"})
 """Those of the client's fields that `fleet status` shows. A spec may give them back, to run the same job again."""

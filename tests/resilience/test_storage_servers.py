@@ -13,6 +13,7 @@ from fleet.model.limits import MIB
 from fleet.store.objects import storage
 from tests.harness import cli, log_of, pids, reported, start, until
 from tests.harness.servers import MinIO
+from tests.harness.team import Server, add_users
 from tests.store.interface import exercise, small_parts
 
 PAGE = (Path(__file__).parents[2] / "docs/storage.md").read_text()
@@ -94,3 +95,20 @@ def test_unfinished_uploads_on_minio_are_found_and_only_those_in_the_folder_are_
     assert [stray.key for stray in bucket.uploads("a")] == ["a/x"]
     bucket.delete_folder("a")
     assert [stray.key for stray in bucket.uploads("")] == ["ab/x"]
+
+
+def test_a_job_with_no_keys_reads_odd_names_and_long_listings_at_signed_urls(minio, new_cluster, monkeypatch):
+    url, names = "s3://fleet/fleet/signed", ["a b+c/ü?#%&=.txt", *(f"many/{number}" for number in range(1001))]
+    cluster = new_cluster(url, **sign_in(minio, monkeypatch, url)).start()
+    storage.open_storage(url).put_all({f"data/{name}": b"0123" for name in names})
+    with Server(cluster) as server:
+        server.sign_in(monkeypatch, add_users(cluster)["ada"])
+        job = start(f"""
+            from fleet.store.objects.storage import open_storage
+            assert "AWS_SECRET_ACCESS_KEY" not in os.environ
+            data, name, part = open_storage({url + "/data"!r}), {names[0]!r}, bytearray(2)
+            assert data.get_range(name, 1, data.describe(name)[1], memoryview(part)) and not data.exists("absent")
+            print(len(data.keys("")), data.keys("a b+c"), data.children(""), data.get(name), bytes(part))
+        """)
+        assert job.wait(100) == "succeeded", log_of(job)
+        assert "1002 ['ü?#%&=.txt'] ['a b+c', 'many'] b'0123' b'12'" in log_of(job)

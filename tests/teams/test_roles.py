@@ -59,6 +59,11 @@ def routes(job, storage):
         "remove_model": ("user", {"reference": "absent@1", "request_id": "r"}),
         "set_project": ("admin", {"name": "p", "pool": "default", "changes": [2, {}, {}]}),
         "doctor": ("admin", {"timeout_s": 0, "gpus": False}),
+        "support_bundle": ("admin", {"job_ids": [], "timeout_s": 0}),
+        "recover": ("admin", {"dry_run": True, "take_over": False}),
+        "export_users": ("admin", {}),
+        "import_users": ("admin", {"saved": {}}),
+        "uploads/commit": ("user", {"digest": "0" * 32, "files": [], "metrics": "{}"}),
         "add_pool": ("admin", {"name": "default"}),
         "drain": ("admin", {"node": "absent", "reason": "", "deadline_s": None}),
         **dict.fromkeys(("undrain", "forget"), ("admin", {"node": "absent"})),
@@ -71,6 +76,7 @@ def routes(job, storage):
         **{("POST", f"/v1/{name}", ""): each for name, each in calls.items()},
         ("GET", "/v1/files", urlencode(file)): ("viewer", None),
         ("PUT", "/v1/files", urlencode(blob)): ("user", b"x"),
+        ("PUT", "/v1/uploads", urlencode({"digest": "0" * 32, "path": "a", "sha256": "0"})): ("user", b"x"),
     }
 
 

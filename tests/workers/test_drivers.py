@@ -16,6 +16,7 @@ from fleet.client import driver_backend
 from fleet.model import effects, events
 from fleet.model.errors import JobNotFoundError
 from fleet.model.spec import JobSpec, Trial
+from fleet.system import worker_calls
 from tests.harness import attempt, log_of, start, until
 from tests.tune.helpers import Desk, finished, tuner
 
@@ -66,8 +67,8 @@ def test_a_sweeps_callback_has_no_login_and_its_waiting_call_holds_up_no_other()
 
         def on_trial_result(self, **_):
             desk.note("given", what_the_process_was_given())
-            Path(os.environ[driver_backend.SOCKET_VARIABLE]).unlink()  # As a cleaner of temporary files might.
-            until(Path(os.environ[driver_backend.SOCKET_VARIABLE]).exists)
+            Path(os.environ[worker_calls.SOCKET_VARIABLE]).unlink()  # As a cleaner of temporary files might.
+            until(Path(os.environ[worker_calls.SOCKET_VARIABLE]).exists)
             desk.note("did", submit_and_cancel())
 
         def on_experiment_end(self, **_):

@@ -7,6 +7,7 @@ from dataclasses import replace
 from typing import Any
 
 from fleet.client.backend import Backend
+from fleet.client.direct import guarded_files
 from fleet.client.direct.backend import DirectBackend
 from fleet.client.direct.guard import Guard
 from fleet.client.driver_backend import JournalPage
@@ -21,11 +22,14 @@ from fleet.store import users
 from fleet.store.documents import Document
 from fleet.store.feeds import journal
 from fleet.store.jobs import inbox, runs
+from fleet.store.objects.roots import Roots
 from fleet.store.objects.storage import open_storage
 from fleet.store.redis import attempt_stream, keys, presence
 from fleet.store.redis.transactions import guarded, packed
 from workers.attempt.context import AttemptContext
 from workers.node import run_as
+
+FILE_METHODS = {"sign_read", "write_file"}
 
 _ANSWER_WAIT_MS = 500
 _LONGEST_WAIT_S = 1.0
@@ -43,18 +47,32 @@ class DriverOperations(DirectBackend):
         self.attach(address, address.connect(run_as.own_files), ctx.plan.storage)
         self._plan, self._job_id, self._token = ctx.plan, ctx.job_id, ctx.token
         self._runs = [*ctx.spec.sweep.earlier, ctx.job_id] if ctx.spec.sweep else []
+        others = [root for root in ctx.spec.confined_to if root != ctx.plan.storage]
+        self._roots = Roots(ctx.plan.storage, others) if ctx.spec.confined_to else None
         self._waiting_tokens: set[str] = set()
         """The attempts whose reports, read since the last step, are waiting for a verdict."""
         self._attempts: dict[str, attempt_stream.Messages] = {}
 
     def call(self, method: str, arguments: dict[str, Any]) -> Any:
-        """On a fleet that has users, a job acts as its owner, but never with an admin's rights."""
-        if not (hasattr(Backend, method) and users.exist(self._redis)):
+        """A job that came through a server, or whose fleet has users, acts as its owner, but never as an admin."""
+        self._require(method not in FILE_METHODS or bool(self._roots), "use its worker's keys in place of its own")
+        if not (hasattr(Backend, method) and (self._roots or users.exist(self._redis))):
             return getattr(self, method)(**arguments)
-        owner = users.by_name(self._redis, self.user() or "")
-        role: Role = "viewer" if owner and owner.role == "viewer" else "user"
-        users.acting.set(Caller(self.user(), role, f"job {self._job_id}"))  # Each connection has its own thread.
-        return getattr(Guard(self), method)(**arguments)
+        return getattr(self._guard(), method)(**arguments)
+
+    def sign_read(self, operation: str, arguments: dict[str, str | int]) -> str:
+        from fleet.store.objects import s3_signing
+
+        assert self._roots
+        return s3_signing.read_url(self._roots.all, operation, arguments)
+
+    def write_file(self, location: str, data: bytes) -> None:
+        assert self._roots
+        own = (layout.sweep_space(self._job_id), layout.sweep_snapshot(self._job_id)) if self._runs else ()
+        if (key := location.removeprefix(f"{self._plan.home}/")) in own:
+            open_storage(self._plan.home).put(key, data)
+        else:
+            guarded_files.write(self, self._guard(), self._roots, location, data)
 
     def user(self) -> str | None:
         """What a job submits belongs to that job's owner, and not to the account that runs the worker."""
@@ -109,9 +127,9 @@ class DriverOperations(DirectBackend):
                     outbox.send(effect)
                 case _:
                     self._require(self._is_own_trial(effect.job_id), f"steer job {effect.job_id}")
-                    if isinstance(effect, Amended):
-                        self._require_trial_spec(effect.spec)
-                    outbox.send(effect)
+                    outbox.send(
+                        replace(effect, spec=self._trial_spec(effect.spec)) if isinstance(effect, Amended) else effect
+                    )
         self._journal.commit({"id": step_id, "time": now, "tape": commands}, outbox)
         self._waiting_tokens.clear()
 
@@ -154,10 +172,9 @@ class DriverOperations(DirectBackend):
     def _trial_job(self, launch: Launch) -> Job:
         is_new_id = launch.job_id.startswith(f"{self._job_id}-")
         self._require(is_new_id and self._is_own_trial(launch.folder), f"start job {launch.job_id} in {launch.folder}")
-        self._require_trial_spec(launch.spec)
         home = self._plan.home
         root = layout.join(home, layout.job(launch.folder))
-        job = Job(launch.job_id, launch.spec, self._plan.storage, home, root, time.time())
+        job = Job(launch.job_id, self._trial_spec(launch.spec), self._plan.storage, home, root, time.time())
         sweep = self._own_job
         job.features = sweep.features  # Trials run the sweep's pickled function, so they need the nodes that it needs.
         job.owner, job.tags, job.git = sweep.owner, sweep.tags, sweep.git
@@ -170,9 +187,20 @@ class DriverOperations(DirectBackend):
         """A restored sweep's first step may still act on reports from the trials of its earlier runs."""
         return any(job_id.startswith(f"{run}-") for run in self._runs)
 
-    def _require_trial_spec(self, spec: JobSpec) -> None:
+    def _trial_spec(self, spec: JobSpec) -> JobSpec:
+        """Check a spec that the driver has made. A trial has no more rights than its sweep."""
         is_own = spec.trial is not None and spec.trial.sweep == self._job_id and spec.sweep is None
         self._require(is_own, "give a spec that is not for one of its trials")
+        if self._roots is None:
+            return spec
+        self._roots.require_for_start(spec.start_from)
+        return spec.model_copy(update={"confined_to": self._roots.all})
+
+    def _guard(self) -> Guard:
+        owner, roots = users.by_name(self._redis, self.user() or ""), self._roots
+        role: Role = "viewer" if owner and owner.role == "viewer" else "user"
+        users.acting.set(Caller(self.user(), role, f"job {self._job_id}"))  # Each connection has its own thread.
+        return Guard(self, (lambda: roots) if roots else None)
 
     def _messages(self, token: str) -> attempt_stream.Messages | None:
         """Return what has been read from the stream of one of the job's attempts, or None if the attempt is over."""

@@ -1,4 +1,4 @@
-"""The Unix socket on which a driver or a rank reaches its fleet. `fleet.client.driver_backend` is the other end.
+"""The Unix socket on which a driver or a rank reaches its fleet. `fleet.system.worker_calls` is the other end.
 
 Each connection has a thread, so a call that waits for Redis or storage holds up neither the worker nor any other call.
 """
@@ -19,7 +19,7 @@ from typing import Any
 from pydantic import TypeAdapter
 
 from fleet.client.backend import Backend, PackedJob
-from fleet.client.driver_backend import TYPE_KEY, DriverBackend
+from fleet.client.driver_backend import DriverBackend
 from fleet.client.interactive.calls import TunnelCalls
 from fleet.model import codec
 from fleet.model.effects import Effect
@@ -28,16 +28,17 @@ from fleet.model.events import Prioritized, Requested, TraceAsked
 from fleet.model.provenance import Provenance
 from fleet.model.run_inputs import RunInputs
 from fleet.model.spec import JobSpec, Sweep
+from fleet.system.worker_calls import TYPE_KEY
 from workers.attempt.context import AttemptContext
-from workers.attempt.driver_operations import DriverOperations
+from workers.attempt.driver_operations import FILE_METHODS, DriverOperations
 from workers.attempt.listener import Listener
 
 _METHODS = {name for name in dir(DriverBackend) if not name.startswith("_")}
 _OPERATORS_METHODS = {"drain", "undrain", "forget", "set_project", "add_pool"}
-_USERS_METHODS = {"add_user", "remove_user", "set_role", "replace_token"}
+_USERS_METHODS = {"add_user", "remove_user", "set_role", "replace_token", "export_users", "import_users"}
 """With these, a job could get a token, and so go on acting for its owner after it has ended."""
 _TUNNEL_METHODS = {name for name in dir(TunnelCalls) if not name.startswith("_")}
-_RANKS_METHODS = {name for name in dir(Backend) if not name.startswith("_")} - _OPERATORS_METHODS
+_RANKS_METHODS = {name for name in dir(Backend) if not name.startswith("_")} - _OPERATORS_METHODS | FILE_METHODS
 _UNION_MEMBERS = {kind.__name__: kind for kind in (*typing.get_args(Effect), Requested, Prioritized, TraceAsked)}
 """The dataclasses that a parameter's annotation does not single out."""
 
@@ -87,7 +88,7 @@ class DriverSocket:
             if method in _TUNNEL_METHODS:
                 raise NotAllowedError("a job may not enter a job; run this command outside any job")
             assert self._operations
-            with self._operations.using():
+            with contextlib.nullcontext() if method == "sign_read" else self._operations.using():
                 return pickle.dumps((True, self._operations.call(method, arguments)))
         except FleetError as error:
             return pickle.dumps((False, error))

@@ -7,11 +7,12 @@ import os
 from pathlib import Path
 
 from fleet.model import credentials, params, resources
+from fleet.store.objects.storage import ROOTS_VARIABLE
 from workers.attempt.context import AttemptContext
 from workers.attempt.rendezvous import StoreEndpoint
 from workers.errors import SetupError
 from workers.node import nvml
-from workers.node.secrets import for_pip, inheritable, to_redact
+from workers.node.secrets import for_pip, inheritable, storage_keys, to_redact
 
 
 def for_job(ctx: AttemptContext) -> dict[str, str]:
@@ -19,7 +20,10 @@ def for_job(ctx: AttemptContext) -> dict[str, str]:
     submitters = _submitters_variables(ctx)
     source = dict(os.environ) if submitters is None else submitters
     secrets = {name: _secret(ctx, name, source) for name in ctx.spec.secrets}
-    inherited = {**inheritable(source, submitters_own=submitters is not None), **secrets}
+    is_own, roots = submitters is not None, ctx.spec.confined_to
+    keys = storage_keys(source, submitters_own=is_own, is_confined=bool(roots))
+    inherited = {**inheritable(source, submitters_own=is_own), **keys, **secrets}
+    inherited.pop(ROOTS_VARIABLE, None)
     if inherited.pop(params.FILE_VARIABLE, None):  # Another job has submitted this one, and these are that job's.
         inherited.pop(params.VARIABLE, None)
     withheld = {name: source[name] for name in credentials.on_request(source) if name not in inherited}
@@ -35,6 +39,7 @@ def for_job(ctx: AttemptContext) -> dict[str, str]:
         "FLEET_ATTEMPT": str(ctx.number),
         "FLEET_NODE": ctx.node.name,
         **({"FLEET_TRIAL_ID": trial.id} if trial else {}),
+        **({ROOTS_VARIABLE: json.dumps([ctx.plan.storage, *roots])} if roots else {}),
         **_params_variables(ctx),
     }
 
@@ -72,7 +77,8 @@ def _secret(ctx: AttemptContext, name: str, inherited: dict[str, str]) -> str:
     for source in (inherited, os.environ):
         if offered in source:
             return source[offered]
-        if name in source and name not in credentials.of_services(source):
+        private = credentials.of_services(source) | (credentials.of_storage(source) if ctx.spec.confined_to else set())
+        if name in source and name not in private:
             return source[name]
     raise SetupError(f"the secret {name} is not set on {ctx.node.name}; start its worker with {offered}", local=True)
 

@@ -15,7 +15,7 @@ import psutil
 from fleet.client import driver_backend
 from fleet.model import events
 from fleet.model.failures import NODE_UNFIT, Failure
-from fleet.system import processes, sigterms
+from fleet.system import processes, sigterms, worker_calls
 from fleet.system.shared_counters import SharedCounters
 from fleet.train.link import SOCKET_VARIABLE
 from workers.attempt import failures, hang_detection
@@ -131,7 +131,7 @@ class RankProcess:
             if ctx.is_driver or not ctx.spec.submitter:  # On the local fleet, a rank can connect as its user does.
                 address = address.with_name(f"{address.name}d")
                 self._listeners.append(stack.enter_context(contextlib.closing(DriverSocket(ctx, address))).listener)
-                variables[driver_backend.SOCKET_VARIABLE] = str(address)
+                variables[worker_calls.SOCKET_VARIABLE] = str(address)
             if not ctx.is_driver:
                 variables[driver_backend.FOLDER_VARIABLE] = launch.request["folder"]
                 self.entrance = Entrance(ctx, self.rank, launch.python, launch.request, variables)

@@ -16,12 +16,25 @@ _SHORTEST = 6
 
 
 def inheritable(variables: Mapping[str, str], *, submitters_own: bool = False) -> dict[str, str]:
-    """Return the variables that a job may inherit, without the worker's credentials that jobs must ask for."""
-    private = credentials.of_services(variables)
+    """Return the variables that a job may inherit, without the worker's credentials that jobs must ask for.
+
+    The storage's keys are left out too, so that no process which jobs share has them. `storage_keys` gives those.
+    """
+    private = credentials.of_services(variables) | credentials.of_storage(variables)
     if not submitters_own:
         private |= credentials.on_request(variables)
     kept = {k: value for k, value in variables.items() if not (k in private or k.startswith(credentials.SECRET_PREFIX))}
     return kept | run_as.variables()
+
+
+def storage_keys(variables: Mapping[str, str], *, submitters_own: bool, is_confined: bool) -> dict[str, str]:
+    """A job that came through a server gets only the keys that the operator has set aside for jobs."""
+    if is_confined:
+        prefix = credentials.SECRET_PREFIX
+        offered = {name.removeprefix(prefix): value for name, value in os.environ.items() if name.startswith(prefix)}
+        return {name: offered[name] for name in credentials.of_storage(offered) if name.startswith("AWS_")}
+    withheld = credentials.of_services(variables) | (set() if submitters_own else credentials.on_request(variables))
+    return {name: variables[name] for name in credentials.of_storage(variables) - withheld}
 
 
 def for_pip() -> dict[str, str]:

@@ -6,12 +6,13 @@ from typing import Any
 
 from fleet.client import driver_backend
 from fleet.model import tunnels
+from fleet.system import worker_calls
 from workers.attempt.context import AttemptContext
 from workers.child import startup
 
 _HOOKS = (startup.SNAPSHOT_VARIABLE, startup.RESUME_PROBE_VARIABLE)
 """With these, Python would run files as they were submitted and not as they are, or take part in a drill."""
-_FOR_CLIENTS = (driver_backend.SOCKET_VARIABLE, driver_backend.FOLDER_VARIABLE)
+_FOR_CLIENTS = (worker_calls.SOCKET_VARIABLE, driver_backend.FOLDER_VARIABLE)
 
 
 @dataclass(frozen=True)

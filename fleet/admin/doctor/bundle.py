@@ -15,14 +15,14 @@ from pathlib import Path
 from typing import Any, BinaryIO, cast
 
 from fleet.admin.doctor import nodes
-from fleet.admin.doctor.findings import run_with_timeout
+from fleet.admin.doctor.findings import check_timeout, run_with_timeout
 from fleet.admin.doctor.runner import CheckRunner
 from fleet.admin.doctor.scrubbing import Scrubber
 from fleet.client import views
 from fleet.client.direct import log_pages, queue
 from fleet.client.direct.backend import DirectBackend
 from fleet.model import layout, limits
-from fleet.model.errors import StorageError, UnavailableError
+from fleet.model.errors import SpecError, StorageError, UnavailableError
 from fleet.model.records import JobRecord
 from fleet.store.jobs.history import History
 from fleet.store.objects.storage import Storage
@@ -43,6 +43,17 @@ NOTICE = (
 )
 
 
+def make(connection: DirectBackend, job_ids: list[str], timeout_s: float, target: BinaryIO) -> dict[str, str]:
+    """Write the archive. Returns, for each part that could not be gathered, the reason."""
+    check_timeout(timeout_s)
+    if len(job_ids := list(dict.fromkeys(job_ids))) > JOBS:
+        raise SpecError(f"a bundle holds at most {JOBS} jobs (got {len(job_ids)})")
+    bundle = Bundle(connection, timeout_s)
+    bundle.gather(job_ids)
+    bundle.write(target)
+    return bundle.missing
+
+
 class Bundle:
     def __init__(self, connection: DirectBackend, timeout_s: float) -> None:
         self._connection, self._timeout_s = connection, timeout_s
@@ -50,7 +61,6 @@ class Bundle:
         self._scrubber = Scrubber()
         self._parts: dict[str, Any] = {}
         self.missing: dict[str, str] = {}
-        """For each part that could not be gathered, the reason."""
 
     def gather(self, job_ids: list[str]) -> None:
         connection, checks = self._connection, self._checks

@@ -8,7 +8,7 @@ from fleet.admin.gc.catalog import JobCatalog
 from fleet.admin.gc.removal import Item, Plan
 from fleet.model import layout
 from fleet.model.errors import FleetError, MissingObjectError, StorageError
-from fleet.store.checkpoints import deletion_notices
+from fleet.store.checkpoints import deletion_notices, manifests, uploaded
 from fleet.store.documents import Document
 from fleet.store.jobs import job_files
 from fleet.store.jobs.history import FINISHED, is_sweep
@@ -44,6 +44,7 @@ def plan(catalog: JobCatalog, before: float) -> Plan:
             catalog, before, busy | {layout.segment(each["id"]) for each in filter(is_sweep, records)}
         )
         items += users.unused(before)
+        items += _unused_uploads(storage, records, before)
     return Plan(catalog, items, finished, users.latest)
 
 
@@ -93,6 +94,16 @@ class _BlobUsers:
                     self._opened.add(key)
 
 
+def _unused_uploads(storage: Storage, records: list[Document], before: float) -> Iterator[Item]:
+    """An uploaded checkpoint stays while any job names it, so that the job can be run again."""
+    named = deletion_notices.LocationOwners(deletion_notices.needed_by(records))
+    for upload, stats in uploaded.stored(storage):
+        places = [deletion_notices.location(upload.slot), deletion_notices.checkpoint_location(upload.id)]
+        if all(stat.modified < before for stat in stats) and not any(map(named.owner, places)):
+            steps: list[Callable[[], None]] = [functools.partial(manifests.discard, upload.root, upload.id)]
+            yield Item("checkpoint", None, upload.path, sum(stat.size for stat in stats), places, steps)
+
+
 def _uncommitted(record: Document, before: float) -> list[Item]:
     """A job's uncommitted checkpoints, except the last that was refused, since the job's log points to it."""
     try:
@@ -109,7 +120,8 @@ def _uncommitted(record: Document, before: float) -> list[Item]:
 def _unfinished_uploads(storage: Storage, busy: set[str], before: float) -> list[Item]:
     """Listing uploads needs a permission of its own, whose lack should not stop the rest of the clean-up."""
     try:
-        found = [*storage.uploads("blobs"), *(s for s in storage.uploads("jobs") if not _within(s.key, busy))]
+        found = [*storage.uploads("blobs"), *storage.uploads(layout.UPLOADS)]
+        found += [each for each in storage.uploads("jobs") if not _within(each.key, busy)]
     except StorageError as error:
         return [Item("upload", None, storage.url, outcome="failed", reason=str(error))]
     return list(_leftovers(storage, found, before))

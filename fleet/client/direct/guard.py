@@ -1,6 +1,7 @@
 """Checks and records the calls that a server or a worker makes for someone who has no Redis login."""
 
 import contextlib
+import dataclasses
 import functools
 from collections.abc import Callable, Iterator
 from typing import Any
@@ -24,7 +25,10 @@ def caller() -> Caller:
 
 
 class Guard:
-    """A `Backend` for whoever `users.acting` names. With `roots`, it reaches no storage outside them."""
+    """A `Backend` for whoever `users.acting` names.
+
+    With `roots`, it reaches no storage outside them, and neither do the jobs that it submits.
+    """
 
     def __init__(self, backend: DirectBackend, roots: Callable[[], Roots] | None = None) -> None:
         self._backend, self._roots = backend, roots
@@ -69,6 +73,9 @@ class Guard:
                 roots.require_for_start(given.get("start_from"))
             if method == "submit" and submission_checks.is_repeat(self._backend, who, roots, **given):
                 return submitting.store_sweep(self._backend, given["job_id"], given["packed"])
+            if method == "submit" and roots:
+                spec = given["packed"].spec.model_copy(update={"confined_to": roots.all})
+                given["packed"] = dataclasses.replace(given["packed"], spec=spec)
             return getattr(self._backend, method)(**given)
 
     def _record(self, action: str, subject: str, error: str | None = None) -> None:

@@ -19,16 +19,16 @@ class TeamCalls(RedisConnection):
         return [{"name": name, "role": each["role"], "added_at": each["added_at"]} for name, each in found.items()]
 
     def add_user(self, name: str, role: Role) -> str:
-        with self.changing_users(f"add a user with the role {role}", name) as redis:
+        with self._changing_users(f"add a user with the role {role}", name) as redis:
             return users.add(redis, name, role)
 
     def remove_user(self, name: str) -> None:
-        with self.changing_users("remove a user", name) as redis:
+        with self._changing_users("remove a user", name) as redis:
             _keep_an_admin(redis, name)
             users.remove(redis, name)
 
     def set_role(self, name: str, role: Role) -> None:
-        with self.changing_users(f"give the role {role}", name) as redis:
+        with self._changing_users(f"give the role {role}", name) as redis:
             if role != "admin":
                 _keep_an_admin(redis, name)
             users.set_role(redis, name, role)
@@ -36,8 +36,16 @@ class TeamCalls(RedisConnection):
     def replace_token(self, name: str) -> str:
         if (caller := users.acting.get()) and caller.name != name:
             caller.require("admin", "replace another user's token")
-        with self.changing_users("replace a token", name) as redis:
+        with self._changing_users("replace a token", name) as redis:
             return users.replace_token(redis, name)
+
+    def export_users(self) -> dict[str, Document]:
+        with self.using(start=False) as redis:
+            return users.stored(redis) if redis else {}
+
+    def import_users(self, saved: dict[str, Document]) -> list[str]:
+        with self._changing_users("import users", "") as redis:
+            return users.restore(redis, saved)
 
     def audit(self, count: int, user: str | None = None, subject: str | None = None) -> list[Document]:
         from fleet.store import audit
@@ -51,7 +59,7 @@ class TeamCalls(RedisConnection):
             return list(itertools.islice(filter(is_wanted, audit.newest_first(redis) if redis else ()), count))
 
     @contextlib.contextmanager
-    def changing_users(self, action: str, name: str) -> Iterator[Any]:
+    def _changing_users(self, action: str, name: str) -> Iterator[Any]:
         """Yields Redis, and records a change that is made with a Redis login. The guard records any other."""
         from fleet.store import audit
 

@@ -8,17 +8,13 @@ from fastapi import FastAPI, Security
 from fastapi.security import HTTPBearer
 from starlette.types import ASGIApp
 
-from fleet.admin.doctor.findings import Finding, check_timeout
-from fleet.admin.doctor.runner import CheckRunner
-from fleet.admin.gc import requests
 from fleet.client import wire
 from fleet.client.backend import Backend
 from fleet.client.direct import guard
 from fleet.client.direct.backend import DirectBackend
-from fleet.client.permissions import needs
 from fleet.model.version import VERSION
 from fleet.server import app as dashboard
-from fleet.server.api import calls, files, refusals, submissions
+from fleet.server.api import calls, files, operations, refusals, submissions, uploads
 from fleet.server.api.gate import Gate
 from fleet.server.api.identity import Identities, TrustedProxy
 from fleet.store.documents import Document
@@ -47,27 +43,12 @@ def create(backend: DirectBackend, other_roots: Sequence[str], proxy: TrustedPro
         caller = guard.caller()
         return {"user": caller.name, "role": caller.role, "roots": roots().all, "version": VERSION}
 
-    @needs("user")
-    def cleanup(request: requests.Cleanup) -> list[Document]:
-        """What `fleet rm` and `fleet gc` do. A user's concerns only that user's jobs."""
-        action, subject = f"run `fleet {'rm' if request.what == 'jobs' else 'gc'}`", " ".join(request.ids)
-        with contextlib.nullcontext() if request.dry_run else guarded.recording(action, subject):
-            guard.caller().require("user", action)
-            return requests.carry_out(backend, request)
-
-    @needs("admin")
-    def doctor(timeout_s: float, gpus: bool) -> list[Finding]:
-        """What `fleet doctor` finds, with the server's own logins."""
-        with guarded.recording("run `fleet doctor`", ""):
-            guard.caller().require("admin", "run `fleet doctor`")
-            check_timeout(timeout_s)
-            return list(CheckRunner(backend, timeout_s, gpus=gpus).run())
-
-    for function in (session, cleanup, doctor):
-        calls.add(api, function.__name__, function, function)
+    calls.add(api, "session", session, session)
+    operations.add(api, backend, guarded)
     for method in wire.METHODS:
         if method != "submit":
             calls.add(api, method, getattr(Backend, method), getattr(guarded, method))
     submissions.add(api, fleet)
     files.add(api, backend, guarded, roots)
+    uploads.add(api, guarded, roots)
     return Gate(api, dashboard.build(fleet, lambda: contextlib.nullcontext(fleet)), Identities(backend, proxy))

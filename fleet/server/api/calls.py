@@ -42,6 +42,7 @@ _BY_NAME = {
     "cursor": Annotated[Cursor, AfterValidator(_within_feeds)],
     "wait_s": Annotated[float, Field(ge=0, le=limits.LONGEST_WAIT_S)],
     "rank": Annotated[int, Field(ge=0, lt=2 * limits.WORKERS)] | None,
+    "metrics": Annotated[str, Field(max_length=limits.REQUEST_BYTES)],
     "count": Annotated[int, Field(ge=1, le=2**31)],
 }
 CONFIG = ConfigDict(extra="forbid", str_max_length=4_096, val_json_bytes="base64", allow_inf_nan=False)

@@ -1,19 +1,17 @@
 """The routes to storage. Every role may read within the roots, and a user may write the few files that clients do."""
 
-import hashlib
-import re
 from collections.abc import Callable, Iterator
 from typing import IO, Annotated
-from urllib.parse import parse_qs, unquote
+from urllib.parse import parse_qs
 
 from fastapi import FastAPI, Query, Request, Response
 from fastapi.responses import StreamingResponse
 from starlette.concurrency import run_in_threadpool
 
-from fleet.client.direct import guard
+from fleet.client.direct import guard, guarded_files
 from fleet.client.direct.backend import DirectBackend
-from fleet.model import layout, limits
-from fleet.model.errors import MissingObjectError, NotAllowedError, SpecError, StorageError
+from fleet.model import limits
+from fleet.model.errors import MissingObjectError, StorageError
 from fleet.server.api import bodies, calls
 from fleet.store.objects.listing import Stat
 from fleet.store.objects.roots import Roots
@@ -24,8 +22,6 @@ Offset = Annotated[int | None, Query(ge=0, le=2**62)]
 
 _PIECE_BYTES = 8 * limits.MIB
 _BINARY = "application/octet-stream"
-_BY_DIGEST = re.compile(r"blobs/([0-9a-f]{64})|packs/([0-9a-f]{64})\.zip")
-_METADATA = re.compile(rf"(.*)/checkpoints/{layout.CHECKPOINT_ID.pattern}/[^/]+/{re.escape(layout.METADATA_FILE)}")
 
 
 class Listings:
@@ -94,15 +90,7 @@ def add(app: FastAPI, backend: DirectBackend, guarded: guard.Guard, roots: Calla
             await run_in_threadpool(write, _location(request), body)
 
     def write(location: str, body: IO[bytes]) -> None:
-        (storage, key), data = listings.locate_file(location), body.read()
-        if storage.url == roots().fleet_storage and (named := _BY_DIGEST.fullmatch(key)):
-            if hashlib.sha256(data).hexdigest() != (named[1] or named[2]):
-                raise SpecError(f"what was sent for {key} has another SHA-256")
-            storage.put(key, data)
-            return
-        with guarded.recording("write", location):
-            _require_own_metadata(backend, location)
-            storage.put(key, data)
+        guarded_files.write(backend, guarded, roots(), location, body.read())
 
 
 def _pieces(storage: Storage, key: str, span: range, size: int) -> Iterator[memoryview]:
@@ -116,19 +104,6 @@ def _read(storage: Storage, key: str, span: range, size: int) -> memoryview:
     if not storage.read_span(key, span, size, lambda data, _: piece.extend(data)):
         raise StorageError(f"{key} was replaced while it was being read")
     return memoryview(piece)
-
-
-def _require_own_metadata(backend: DirectBackend, location: str) -> None:
-    if (match := _METADATA.fullmatch(location)) is None:
-        raise NotAllowedError(f"{location} is not among the files that a client may write through a server")
-    root, job_id = match[1], unquote(match[2])
-    if f"{root}/".startswith(layout.join(backend.storage_url(), layout.MODELS, "")):
-        raise NotAllowedError("a model cannot be changed through a server; set a checkpoint's metadata, and add that")
-    # A trial's root is a folder in its sweep's home.
-    record = backend.get(job_id, root.rpartition("/jobs/")[0] or root)
-    guard.caller().require_owner(record.get("owner"), f"job {job_id}")
-    if record["root"] != root:
-        raise NotAllowedError(f"{location} is not one of the files of job {job_id}")
 
 
 def _location(request: Request) -> str:

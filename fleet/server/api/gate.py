@@ -20,7 +20,7 @@ from fleet.model import limits
 from fleet.model.errors import FleetError, NotAllowedError, SignInError, SpecError, UnavailableError
 from fleet.model.users import Caller
 from fleet.server import auth, middleware
-from fleet.server.api import refusals
+from fleet.server.api import operations, refusals
 from fleet.server.api.identity import PROXY_SECRET_HEADER, Identities
 from fleet.server.api.rates import RateLimit
 from fleet.store import users
@@ -29,10 +29,13 @@ _THREADS = 4 * limits.OPEN_REQUESTS
 """A follower's request waits in a thread."""
 _SILENCE_S = 60.0
 _CHECK_LASTS_S = 0.5
-_UPLOADS = ("/v1/submit", "/v1/files")
+_UPLOADS = {
+    **dict.fromkeys(("/v1/submit", "/v1/files"), limits.UPLOAD_BYTES + limits.REQUEST_BYTES),
+    "/v1/uploads": limits.UPLOADED_FILE_BYTES,
+}
+"""The routes that take large bodies, and the most that each takes."""
 _ACTIONS = {
-    "/v1/cleanup",
-    "/v1/doctor",
+    *(f"/v1/{name}" for name in (*operations.ROUTES, "uploads/commit")),
     "/login",
     *(f"/v1/{n}" for n in wire.METHODS if permissions.of(getattr(Backend, n)).action),
 }
@@ -154,7 +157,7 @@ def _limited(receive: Receive, most: int, on_whole: Callable[[], Awaitable[None]
 
 
 def _most_bytes(path: str) -> int:
-    return limits.UPLOAD_BYTES + limits.REQUEST_BYTES if path in _UPLOADS else limits.REQUEST_BYTES
+    return _UPLOADS.get(path, limits.REQUEST_BYTES)
 
 
 def _too_large(most: int) -> str:

@@ -25,14 +25,9 @@ class Roots:
         """The root that has the location, and the key within it."""
         root = containing(self.all, location)
         if root is None:
-            own = (
-                ""
-                if "://" in location
-                else ". Put files of your own machine in the job's folder, for its script to read"
-            )
             raise NotAllowedError(
                 f"the server reaches only {', '.join(self.all)}, and not {location[:300]}; choose a place there, or "
-                f"ask an admin to add one with --storage-root{own}"
+                "ask an admin to add one with --storage-root"
             )
         key = location[len(root) + 1 :].removesuffix("/")
         try:

@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import Any, TypeVar
 
 from fleet.model.errors import MissingObjectError, SpecError, StorageError
-from fleet.store.objects import s3_downloads, s3_uploads, transfers
+from fleet.store.objects import s3_downloads, s3_session, s3_uploads, transfers
 from fleet.store.objects.listing import PROBE, Leftover, Stat
 from fleet.store.objects.s3_requests import Api, ErrorResponse, Request
 from fleet.system import files
@@ -39,12 +39,12 @@ def _stat(item: Any) -> Stat:
 
 @_checked
 class Bucket:
-    def __init__(self, url: str) -> None:
+    def __init__(self, url: str, session: Callable[[], s3_session.Session] | None = None) -> None:
         self.url = url
         name, _, prefix = url.removeprefix("s3://").partition("/")
         if not name:
             raise SpecError(f"storage {url} names no bucket; write s3://bucket/prefix")
-        self._api, self._prefix = Api(url, name), prefix.strip("/")
+        self._api, self._prefix = Api(url, name, session), prefix.strip("/")
 
     def put(self, key: str, data: bytes) -> None:
         s3_uploads.upload(self._api, self._key(key), len(data), lambda size, start: data[start : start + size])

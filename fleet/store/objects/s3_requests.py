@@ -1,13 +1,15 @@
 """Single requests to a bucket: their timeouts, their retries, and what their failures mean."""
 
 import contextlib
-from collections.abc import Iterator
+import os
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import botocore.exceptions as boto_errors
 
-from fleet.model.errors import MissingObjectError, StorageError
+from fleet.model.errors import FleetError, MissingObjectError, StorageError
 from fleet.store.objects import s3_session, transfers
+from fleet.store.objects.storage import ROOTS_VARIABLE
 
 CONNECT_S, READ_S = 3.0, 30.0
 
@@ -17,6 +19,11 @@ _TRANSIENT = {
 }  # fmt: skip
 _EXPIRED = {"ExpiredToken", "ExpiredTokenException", "TokenRefreshRequired", "InvalidToken", "InvalidTokenId"}
 _UNKNOWN_KEYS = {"InvalidAccessKeyId", "SignatureDoesNotMatch"}
+_NOT_SERVED = (
+    "a job that came through a server has no keys, and the server does not serve this place; an admin can add it with "
+    "--storage-root, or give the workers keys for jobs as FLEET_SECRET_AWS_ACCESS_KEY_ID and "
+    "FLEET_SECRET_AWS_SECRET_ACCESS_KEY"
+)
 _READ = ("read", "s3:GetObject, and s3:ListBucket to learn that a key is missing")
 _COPY = ("write", "s3:GetObject and s3:PutObject")
 _OPERATIONS = {
@@ -61,12 +68,14 @@ class Request:
 
     def send(self, **arguments: Any) -> Any:
         """Try once. A server that keeps timing out may only be slow, so the timeout grows."""
-        session, client = s3_session.current(), None
+        session, client = self._api.session(), None
         try:
             client = session.client(self.connect_s, self.read_s * 2 ** min(max(self._timeouts - 1, 0), 2))
             return getattr(client, self._operation)(Bucket=self._api.bucket, **self._arguments, **arguments)
         except boto_errors.ClientError as error:
             answer = error.response
+        except FleetError:  # A job's worker has not signed the request.
+            raise
         except Exception as error:
             if isinstance(error, s3_session.CredentialsFailure):
                 session.renew(client)
@@ -104,6 +113,8 @@ class Request:
         if isinstance(error, s3_session.CredentialsFailure):
             return self._failure(f"cannot get credentials: {text}", transient=True)
         if isinstance(error, boto_errors.NoCredentialsError | boto_errors.PartialCredentialsError):
+            if ROOTS_VARIABLE in os.environ:
+                return self._failure(_NOT_SERVED, transient=False)
             # A node's credential service may still be starting, but an incomplete pair of keys is permanent.
             transient = isinstance(error, boto_errors.NoCredentialsError)
             return self._failure("no credentials; set AWS_ACCESS_KEY_ID and AWS_SECRET_ACCESS_KEY", transient=transient)
@@ -121,14 +132,15 @@ class Request:
 class Api:
     """Requests to one bucket. Keys here include the storage's prefix. Every failure is a `StorageError`."""
 
-    def __init__(self, url: str, bucket: str) -> None:
+    def __init__(self, url: str, bucket: str, session: Callable[[], s3_session.Session] | None = None) -> None:
         self.url, self.bucket = url, bucket
+        self.session = session or s3_session.current
         self.needs_md5 = False
         """Whether the bucket has refused a body without Content-MD5, as one with Object Lock does."""
 
     def connect(self) -> None:
         try:
-            s3_session.current().client(CONNECT_S, READ_S)
+            self.session().client(CONNECT_S, READ_S)
         except Exception as error:
             raise Request(self, "get_object").explain(error) from None
 

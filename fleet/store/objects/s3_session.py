@@ -26,6 +26,7 @@ class Session:
     def __init__(self) -> None:
         self._lock = threading.Lock()
         self._clients: dict[tuple[float, float], Any] = {}
+        self._signers: dict[str | None, Any] = {}
         self._session: Any = None
 
     def client(self, connect_s: float, read_s: float) -> Any:
@@ -37,29 +38,41 @@ class Session:
                 self._clients[connect_s, read_s] = self._build(connect_s, read_s)
             return self._clients[connect_s, read_s]
 
+    def signer(self, region: str | None) -> Any:
+        """A client that only presigns URLs."""
+        with self._lock, credentials.reading():
+            if region not in self._signers:
+                self._session = self._session or new_session()
+                version = Config(signature_version="s3v4")
+                self._signers[region] = self._session.create_client("s3", region_name=region, config=version)
+            return self._signers[region]
+
     def renew(self, failed: Any) -> None:
         """Reload credentials at the next request, unless that was done after the `failed` client was built."""
         with self._lock:
             if failed in self._clients.values():
-                self._session, self._clients = None, {}
+                self._session, self._clients, self._signers = None, {}, {}
 
     def _build(self, connect_s: float, read_s: float) -> Any:
-        session = self._session or _new_session()
-        config = Config(
-            connect_timeout=connect_s,
-            read_timeout=read_s,
-            retries={"mode": "standard", "total_max_attempts": 1},  # The transfer retries.
-            max_pool_connections=128,
-            # Servers differ over checksum headers; manifests carry our own hashes.
-            request_checksum_calculation="when_required",
-            response_checksum_validation="when_required",
-        )
-        client = session.create_client("s3", config=config)
+        session = self._session or new_session()
+        client = session.create_client("s3", config=config(connect_s, read_s))
         client.meta.events.register("before-sign.s3.DeleteObjects", _use_content_md5)
         client.meta.events.register("before-send.s3", _announce_sending)
         client.fleet_credentials = session.get_credentials()
         self._session = session
         return client
+
+
+def config(connect_s: float, read_s: float) -> Any:
+    return Config(
+        connect_timeout=connect_s,
+        read_timeout=read_s,
+        retries={"mode": "standard", "total_max_attempts": 1},  # The transfer retries.
+        max_pool_connections=128,
+        # Servers differ over checksum headers; manifests carry our own hashes.
+        request_checksum_calculation="when_required",
+        response_checksum_validation="when_required",
+    )
 
 
 def current() -> Session:
@@ -98,7 +111,7 @@ def _service_models() -> Any:
     return botocore.loaders.create_loader()
 
 
-def _new_session() -> Any:
+def new_session() -> Any:
     session = botocore.session.get_session()
     session.register_component("data_loader", _service_models())
     session.register_component("credential_provider", _Provider(session.get_component("credential_provider")))

@@ -11,6 +11,9 @@ from fleet.store.objects.folder import Folder
 from fleet.store.objects.listing import Leftover, Stat
 from fleet.system import server_login
 
+ROOTS_VARIABLE = "FLEET_STORAGE_ROOTS"
+"""In a job that came through a server: the storage that it reaches through its worker, as a JSON list."""
+
 
 class Storage(Protocol):
     """Keys are relative to `url`. A write is atomic, and durable once it returns.
@@ -79,8 +82,14 @@ def open_storage(url: str) -> Storage:
 
 
 def served(location: str, url: str) -> Storage | None:
-    """The storage at `url`, if this process reaches `location` through a server."""
-    if (login := server_login.current()) is None or os.path.isdir(location):
+    """The storage at `url`, if this process reaches `location` through a server, or through its job's worker."""
+    if (login := server_login.current()) is None:
+        if ROOTS_VARIABLE not in os.environ or not location.startswith("s3://"):
+            return None
+        from fleet.store.objects import confined
+
+        return confined.open_bucket(location, url)
+    if os.path.isdir(location):
         return None
     from fleet.store.objects.roots import containing
     from fleet.store.objects.served import Served

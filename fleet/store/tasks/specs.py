@@ -25,7 +25,7 @@ def parse(given: object, previous: Sequence[Any], parent_id: str | None, time_li
         if section:
             given["helpers"] = section.bundles
     spec = parse_spec(given)
-    for name in ("previous", "resume_drill", "submitter", "trial"):
+    for name in ("confined_to", "previous", "resume_drill", "submitter", "trial"):
         if getattr(spec, name):
             raise SpecError(f"unknown key {name!r}")
     changes = _locations(spec)

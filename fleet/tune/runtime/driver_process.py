@@ -9,7 +9,7 @@ from typing import NoReturn
 from fleet.client import driver_backend
 from fleet.model import codec
 from fleet.model.jobs import Job
-from fleet.system import pickles
+from fleet.system import pickles, worker_calls
 from fleet.train import link
 from fleet.tune.engine.definition import Definition
 from fleet.tune.runtime.driver import Driver
@@ -47,7 +47,7 @@ def _drive(driver: Driver) -> None:
             if _job().outcome:  # Otherwise it is the node that is leaving, and another driver goes on.
                 driver.call_end_hooks()
         signal.raise_signal(signal.SIGTERM)
-    except driver_backend.WorkerGoneError:  # The sweep has not ended: another driver will continue it.
+    except worker_calls.WorkerGoneError:  # The sweep has not ended: another driver will continue it.
         raise
     except BaseException:
         with contextlib.suppress(Exception):
