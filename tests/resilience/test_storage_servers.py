@@ -99,7 +99,7 @@ def test_unfinished_uploads_on_minio_are_found_and_only_those_in_the_folder_are_
 
 def test_a_job_with_no_keys_reads_odd_names_and_long_listings_at_signed_urls(minio, new_cluster, monkeypatch):
     url, names = "s3://fleet/fleet/signed", ["a b+c/ü?#%&=.txt", *(f"many/{number}" for number in range(1001))]
-    cluster = new_cluster(url, **sign_in(minio, monkeypatch, url)).start()
+    cluster = new_cluster(url, **sign_in(minio, monkeypatch, url)).start("a")
     storage.open_storage(url).put_all({f"data/{name}": b"0123" for name in names})
     with Server(cluster) as server:
         server.sign_in(monkeypatch, add_users(cluster)["ada"])

@@ -167,9 +167,9 @@ def test_the_server_reaches_nothing_outside_its_roots(new_cluster, tmp_path, mon
             assert server.ask("POST", f"/v1/{route}", token, body).status == 403, body
         (shared / os.fsdecode(b"caf\xe9")).write_text("Latin-1")
         server.sign_in(monkeypatch, token)
-        for option, place in (("storage_path", private), ("start_from", private), ("working_dir", private / "a.zip")):
+        for option, place in (("storage_path", ""), ("start_from", "only-on-the-server"), ("working_dir", "a.zip")):
             with pytest.raises(NotAllowedError, match="--storage-root"):
-                start("", **{option: str(place)})
+                start("", **{option: str(private / place)})
         with pytest.raises(NotAllowedError, match="a link that leads out"):
             start("", storage_path=str(shared), name="link/run")
         Served(connection.current().server, str(shared)).get_file(os.fsdecode(b"caf\xe9"), Path("copy"))
