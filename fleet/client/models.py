@@ -22,7 +22,7 @@ class Model:
     name: str
     version: int
     path: str = field(repr=False)
-    job: str = field(repr=False)
+    job: str | None = field(repr=False)
     owner: str | None = field(repr=False)
     added_at: float = field(repr=False)
     metrics: dict[str, Any] = field(repr=False, compare=False)

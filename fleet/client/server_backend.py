@@ -85,8 +85,11 @@ class ServerBackend:
     def _reachable(self, start_from: str) -> str:
         """A folder that only this machine has is uploaded."""
         folder = layout.split_start(start_from)[0]
-        if not (folder.startswith("/") and os.path.isdir(folder)) or containing(self.server.session["roots"], folder):
+        if not folder.startswith("/") or containing(self.server.session["roots"], folder):
             return start_from
+        if not os.path.isdir(folder):
+            found = "is a file; give its folder" if os.path.exists(folder) else "is not on this machine"
+            raise SpecError(f"there is no checkpoint to start from: {folder} {found}")
         from fleet.client.submission import uploading
 
         return uploading.store(self.server, start_from)

@@ -4,12 +4,14 @@ import os
 from pathlib import Path
 
 import pytest
+from botocore.exceptions import EndpointConnectionError
 
 import fleet
 from fleet import tune
 from fleet.client import connection
 from fleet.model.errors import NotAllowedError
 from fleet.store.objects import s3_signing
+from fleet.store.objects.s3_requests import Api, Request
 from tests.harness import log_of, run, start
 from tests.harness.team import Server, add_users
 
@@ -93,6 +95,15 @@ print(outcome(lambda: storage.put("blobs/" + "0" * 64, b"planted")))
 def test_a_worker_signs_only_reads_within_the_roots(operation, arguments):
     with pytest.raises(NotAllowedError):
         s3_signing.read_url(["s3://b/fleet"], operation, arguments)
+
+
+def test_a_root_itself_can_be_looked_at_and_no_error_shows_a_signature(s3_server, monkeypatch):
+    for name, value in s3_server.env_vars.items():
+        monkeypatch.setenv(name, value)
+    root = f"s3://{s3_server.bucket}/sets"
+    url = s3_signing.read_url([root], "head_object", {"Bucket": s3_server.bucket, "Key": "sets"})
+    error = Request(Api(root, s3_server.bucket), "head_object").explain(EndpointConnectionError(endpoint_url=url))
+    assert ("X-Amz-Signature" in url, '/sets"' in str(error), "X-Amz" in str(error)) == (True, True, False)
 
 
 def test_a_job_gets_the_keys_that_are_meant_for_jobs_and_stays_confined_if_the_users_are_lost(

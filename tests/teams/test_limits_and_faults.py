@@ -167,7 +167,7 @@ def test_the_server_reaches_nothing_outside_its_roots(new_cluster, tmp_path, mon
             assert server.ask("POST", f"/v1/{route}", token, body).status == 403, body
         (shared / os.fsdecode(b"caf\xe9")).write_text("Latin-1")
         server.sign_in(monkeypatch, token)
-        for option, place in (("storage_path", ""), ("start_from", "only-on-the-server"), ("working_dir", "a.zip")):
+        for option, place in (("storage_path", ""), ("working_dir", "a.zip")):
             with pytest.raises(NotAllowedError, match="--storage-root"):
                 start("", **{option: str(private / place)})
         with pytest.raises(NotAllowedError, match="a link that leads out"):

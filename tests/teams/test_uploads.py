@@ -25,6 +25,8 @@ def weights(tmp_path):
     (folder := tmp_path / "weights" / "a ü").mkdir(parents=True)
     (tmp_path / "blob").write_bytes(os.urandom(20 * limits.MIB + 1))
     (folder / "model.bin").symlink_to(tmp_path / "blob")
+    (tmp_path / "tokenizer").mkdir(), (tmp_path / "tokenizer/vocab").write_text("words")
+    (folder.parent / "tokenizer").symlink_to("../tokenizer"), (folder.parent / "last").symlink_to("a ü")
     (folder.parent / "w").write_text("mine")
     (folder.parent / "empty").touch()
     (folder.parent / ".env").write_text("HF_TOKEN=secret")
@@ -38,13 +40,44 @@ def test_a_job_starts_from_a_folder_of_this_machine_which_is_sent_once(team, wei
     model = fleet.add_model(tmp_path.name, weights)
     assert "uploading" not in capsys.readouterr().err
     copy = Path(model.checkpoint.to_directory())
-    assert sorted(os.listdir(copy)) == ["a ü", "empty", "w"]
+    assert sorted(os.listdir(copy)) == ["a ü", "empty", "last", "tokenizer", "w"]
+    assert ((copy / "tokenizer/vocab").read_text(), os.readlink(copy / "last"), model.job) == ("words", "a ü", None)
     assert (copy / "a ü/model.bin").read_bytes() == (tmp_path / "blob").read_bytes()
     assert f"as in {model}" in cli("download", tmp_path.name, code=1).stderr
     (weights / "w").write_text("changed")
     assert "changed" in log_of(run("print(load('w'))", start_from=weights))
     (again := fleet.rerun(first)).result(100)
     assert "mine" in log_of(again)
+
+
+@pytest.mark.parametrize("backend", ["direct", "server"])
+@pytest.mark.parametrize(
+    ("names", "newest"),
+    [(["loss0.90", "loss0.10"], "loss0.10"), (["e10-loss0.5", "e9-loss0.6"], "e10-loss0.5")],
+    ids=["as saved", "as copied"],
+)
+def test_a_plain_folder_keeps_its_links_and_resumes_from_its_newest_save(
+    team, weights, monkeypatch, backend, names, newest
+):
+    if backend == "direct":
+        monkeypatch.delenv("FLEET_URL")
+        team.cluster.export(monkeypatch)
+    for age, name in enumerate(names):
+        (weights / f"{name}.pt").touch(), os.utime(weights / f"{name}.pt", (age, age))
+    source = "import sys; print(sys.argv[1], Path('out/tokenizer/vocab').read_text(), os.listdir('out/last'))"
+    job = run(source, start_from=weights, checkpoint_dir="out", resume_args=["out/*.pt"])
+    assert f"out/{newest}.pt words ['model.bin']" in log_of(job)
+
+
+def test_a_folder_that_cannot_be_uploaded_whole_is_refused_by_name(team, weights):
+    for given, why in ((weights / "absent", "is not on this machine"), (weights / "w", "give its folder")):
+        with pytest.raises(SpecError, match=why):
+            fleet.submit(["true"], start_from=given)
+    for target, why in (("nowhere", "odd is a link that leads nowhere"), ("..", "a link to a folder that holds it")):
+        (weights / "odd").symlink_to(target)
+        with pytest.raises(fleet.FleetError, match=why):
+            fleet.submit(["true"], start_from=weights)
+        (weights / "odd").unlink()
 
 
 def test_a_run_in_a_folder_of_this_machine_gives_its_best_checkpoint(team, tmp_path, monkeypatch):

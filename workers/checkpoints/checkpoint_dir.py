@@ -50,6 +50,7 @@ class CheckpointDir:
         """The restored files, if they are the job's first save and so may be only a part of it."""
         self._is_incomplete = False
         self._restored_times: dict[str, int] = {}
+        self._are_times_saves = False
         self._found = Listing()
         """Files that came with the job's code, or were in the user's folder. Each is saved only once it changes."""
         self._claim = FolderClaim(ctx.node.settings.home, ctx.job_id, self.path)
@@ -63,8 +64,9 @@ class CheckpointDir:
         if self._ctx.spec.resume_args:
             names = [name for name in folders.scan(self.download_to).entries if rank_files.owner(name) is None]
             self._restored_times = {name: details.times.get(name, 0) if details else 0 for name in names}
-        if not details:
+        if not details or details.is_plain:
             return
+        self._are_times_saves = True
         self.writers = details.writers
         if details.first_save and self._ctx.plan.attempt.resume_from:
             self._first_save = file_kinds.state_files(details.times.keys() - details.folders)
@@ -120,7 +122,7 @@ class CheckpointDir:
 
     def resume_args(self, words: list[str]) -> tuple[list[str], str | None]:
         """Return the arguments with wildcards expanded, and any missing file that they name. This blocks."""
-        arguments = ResumeArgs(self._working_folder, self.path, self._restored_times)
+        arguments = ResumeArgs(self._working_folder, self.path, self._restored_times, self._are_times_saves)
         expanded = [arguments.expand(word) for word in words]
         return expanded, arguments.absent(expanded)
 

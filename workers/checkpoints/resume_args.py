@@ -10,12 +10,18 @@ from workers.checkpoints import file_kinds
 
 _STATE_SUFFIXES = (".pt", ".pth", ".ckpt", ".bin", ".safetensors", ".pkl", ".tar")
 _WILDCARD = re.compile(r"[*?]")
+_FRACTION = re.compile(r"\d+\.\d+")
+"""In a name this is a metric, and not a count of steps."""
 
 
 class ResumeArgs:
-    def __init__(self, working_folder: Path, folder: Path, restored: Mapping[str, int]) -> None:
-        """`restored` maps each of the checkpoint's files to its recorded time, and is the same on every node."""
+    def __init__(self, working_folder: Path, folder: Path, restored: Mapping[str, int], are_saves: bool = True) -> None:
+        """`restored` maps each of the checkpoint's files to its recorded time, and is the same on every node.
+
+        Unless the times `are_saves`, they may be those of a copy, which is made in any order.
+        """
         self._working_folder, self._folder, self._restored = working_folder, folder, restored
+        self._are_saves = are_saves
 
     def expand(self, word: str) -> str:
         """Return the argument with its wildcard path replaced by the newest match, if there is one."""
@@ -49,11 +55,16 @@ class ResumeArgs:
                 yield text, str(path.relative_to(self._folder))
 
     def _newest(self, pattern: str) -> str | None:
-        """A folder is as new as its newest file. Where times are equal or were not recorded, numbers decide."""
+        """A folder is as new as its newest file. Where times are equal or may be a copy's, numbers decide."""
         depth, times = len(PurePosixPath(pattern).parts), dict[str, int]()
         for name, time_ns in self._restored.items():
             parts = PurePosixPath(name).parts
             match = "/".join(parts[:depth])
             if PurePosixPath(match).match(pattern) and not name.startswith(".fleet-"):
                 times[match] = max(times.get(match, -1), -1 if file_kinds.is_log_or_metrics(name) else time_ns)
-        return max(times, key=lambda name: (times[name], [*map(int, re.findall(r"\d+", name))], name), default=None)
+
+        def age(name: str) -> tuple[object, ...]:
+            counters = [] if self._are_saves else [*map(int, re.findall(r"\d+", _FRACTION.sub("", name)))]
+            return times[name] >= 0, counters, times[name], [*map(int, re.findall(r"\d+", name))], name
+
+        return max(times, key=age, default=None)

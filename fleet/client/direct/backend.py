@@ -290,5 +290,5 @@ def as_direct(backend: api.Backend) -> DirectBackend:
                 f"this needs the fleet's Redis, and does not work through the server at {login.url}; set "
                 "FLEET_REDIS_URL, with no FLEET_URL. For the local fleet, run `fleet logout`"
             )
-        raise FleetError("this needs the fleet's Redis; run it outside any job, with FLEET_REDIS_URL set")
+        raise FleetError("this needs the fleet's Redis; run it outside any job")
     return backend

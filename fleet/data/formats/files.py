@@ -22,7 +22,7 @@ if TYPE_CHECKING:
 T = TypeVar("T")
 
 THREADS = 8
-_SCAN_RETRY_S = 2.0
+_PROMPT_RETRY_S = 2.0
 _SIGNATURES = {
     rb"version https://git-lfs\S+\s+oid ": "a Git LFS pointer, and not the data; run `git lfs pull`",
     rb"(\.\./)*(\.git)?/annex/objects/": "a git-annex pointer, and not the data; run `git annex get`",
@@ -42,7 +42,7 @@ class File:
     """An object's ETag, or a local file's modification time."""
 
     def read(self, start: int, stop: int, *, scanning: bool = False) -> bytes:
-        """Read a byte range. A scan fails quickly, and bypasses the cache because ranks ask for other ranges."""
+        """Read a byte range. A scan bypasses the cache, because ranks ask for other ranges."""
         return bytes(self.view(start, stop, scanning=scanning))
 
     def view(
@@ -57,7 +57,7 @@ class File:
             import pyarrow
 
             data = memoryview(pyarrow.allocate_buffer(stop - start)).cast("B")
-            if not request(self.url, lambda bucket, key: bucket.get_range(key, start, self.version, data), scanning):
+            if not request(self.url, lambda bucket, key: bucket.get_range(key, start, self.version, data)):
                 raise self.changed_error()
             on_download(data)
             return data
@@ -85,7 +85,7 @@ class File:
 def read_bytes(url: str) -> bytes:
     """Read the whole of a file that never changes, such as one named after its hash."""
     if is_remote(url):
-        return bytes(cached(url, lambda: request(url, lambda bucket, key: bucket.get(key), scanning=False)))
+        return bytes(cached(url, lambda: request(url, lambda bucket, key: bucket.get(key))))
     with local_errors(url):
         return Path(url).read_bytes()
 
@@ -121,7 +121,7 @@ def local_errors(path: str) -> Iterator[None]:
         raise DataError(f"cannot read {path}: {error.strerror or error}; check it and its permissions") from None
 
 
-def request(url: str, action: Callable[["Bucket", str], T], scanning: bool = True) -> T:
+def request(url: str, action: Callable[["Bucket", str], T]) -> T:
     """Call `action(bucket, key)` with retries. Only a job waits out an outage; a person at a prompt is told of it."""
     from fleet.store.objects.s3 import Bucket
 
@@ -129,8 +129,8 @@ def request(url: str, action: Callable[["Bucket", str], T], scanning: bool = Tru
     if not name:
         raise DataError(f"{url} names no bucket; write s3://bucket/prefix")
     bucket = cast(Bucket, served(url, f"s3://{name}") or Bucket(f"s3://{name}"))
-    transfer = Transfer(_SCAN_RETRY_S, lambda _: None)
-    if not scanning and "FLEET_JOB_ID" in os.environ:
+    transfer = Transfer(_PROMPT_RETRY_S, lambda _: None)
+    if "FLEET_JOB_ID" in os.environ:
         timeout_s = Settings.load().storage_timeout_s
         transfer = Transfer(timeout_s, lambda error: warnings.warn(f"{error}; trying again", stacklevel=1))
     try:

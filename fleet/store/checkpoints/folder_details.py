@@ -27,11 +27,13 @@ class Details:
     digests: dict[str, str] = field(default_factory=dict)
     """For the outputs of an attempt with several nodes: each file's SHA-256."""
     executables: list[str] = field(default_factory=list)
-    """For outputs: the files that their owner could run."""
+    """For outputs and plain folders: the files that their owner could run."""
     writers: dict[str, int] = field(default_factory=dict)
     """For a checkpoint: the node that wrote each file, unless that was node 0."""
     first_save: bool = False
     """For a checkpoint: no earlier save had shown which files belong together, so some may be missing."""
+    is_plain: bool = False
+    """It describes a folder that Fleet did not save, whose times may be those of a copy."""
 
     @classmethod
     def parse(cls, data: bytes) -> Self:

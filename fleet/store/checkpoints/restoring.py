@@ -12,7 +12,7 @@ from typing import Protocol
 
 from fleet.model import layout, rank_files
 from fleet.model.errors import DamagedCheckpointError, MissingObjectError
-from fleet.store.checkpoints import block_hashes, manifests
+from fleet.store.checkpoints import block_hashes, folder_details, manifests, plain_folders
 from fleet.store.checkpoints.block_hashes import BLOCK_BYTES
 from fleet.store.documents import Document
 from fleet.store.objects import transfers
@@ -211,11 +211,13 @@ def begin(path: str, target: Path, *, committed: bool = False, cached: Cached | 
             path, *located, target, cached, lambda key: f"{root.url}/{key}" if isinstance(root, Folder) else None
         )
     storage = open_storage(path)
-    names = [] if committed else storage.keys("")
+    names, details = ([], None) if committed else plain_folders.describe(storage)
     if not names and (committed or not Path(path).is_dir()):
         raise DamagedCheckpointError(f"there is no checkpoint at {path}; it may have been deleted")
     manifests.require_committed(path)
     in_parallel(lambda name: storage.get_file(name, files.inside(target, name)), names)
+    if details and names:
+        (target / folder_details.FILE).write_bytes(details.encode())
     return None
 
 

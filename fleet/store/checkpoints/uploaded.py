@@ -57,7 +57,7 @@ def commit(upload: Upload, listed: Sequence[UploadedFile], metrics: str) -> None
     from fleet.model.checkpoints import File, Manifest
 
     stored = [File(*file, key=f"{FOLDER}/{file.path}") for file in listed]
-    manifest = codec.encode(Manifest(upload.id, 0, _MAKER, 0, 0, FOLDER, metrics, [0], stored, time.time()))
+    manifest = codec.encode(Manifest(upload.id, 0, "", 0, 0, FOLDER, metrics, [0], stored, time.time()))
     if problem := manifests.find_damage(upload.root, document := json.loads(manifest)):
         raise SpecError(f"the upload is not whole: {problem}; repeat the command")
     upload.root.put(layout.manifest(upload.id), json.dumps(document).encode())

@@ -34,7 +34,7 @@ def add(
         with contextlib.suppress(JobNotFoundError):
             # The copy's manifest keeps the commit too, for a model that is made from this one.
             manifest["git"] = history.record(manifest["job_id"]).get("git")
-        facts = {"job": manifest["job_id"], "checkpoint": manifest["id"], "metrics": manifest["metrics"]}
+        facts = {"job": manifest["job_id"] or None, "checkpoint": manifest["id"], "metrics": manifest["metrics"]}
         facts |= {"git": manifest.get("git"), "size": sum(file["size"] for file in manifest["files"]), "added_by": user}
 
         def commit() -> Version:

@@ -2,6 +2,7 @@
 
 import contextlib
 import os
+import re
 from collections.abc import Callable, Iterator
 from typing import Any
 
@@ -19,6 +20,8 @@ _TRANSIENT = {
 }  # fmt: skip
 _EXPIRED = {"ExpiredToken", "ExpiredTokenException", "TokenRefreshRequired", "InvalidToken", "InvalidTokenId"}
 _UNKNOWN_KEYS = {"InvalidAccessKeyId", "SignatureDoesNotMatch"}
+_SIGNED_QUERY = re.compile(r"""\?[^\s"']*X-Amz-[^\s"']*""")
+"""Whoever has a presigned URL can use it, so errors leave this part out."""
 _NOT_SERVED = (
     "a job that came through a server has no keys, and the server does not serve this place; an admin can add it with "
     "--storage-root, or give the workers keys for jobs as FLEET_SECRET_AWS_ACCESS_KEY_ID and "
@@ -109,7 +112,7 @@ class Request:
 
     def explain(self, error: Exception) -> StorageError:
         """The `StorageError` for a failure in which the server gave no response."""
-        text = " ".join(str(error).split())[:300] or type(error).__name__
+        text = " ".join(_SIGNED_QUERY.sub("", str(error)).split())[:300] or type(error).__name__
         if isinstance(error, s3_session.CredentialsFailure):
             return self._failure(f"cannot get credentials: {text}", transient=True)
         if isinstance(error, boto_errors.NoCredentialsError | boto_errors.PartialCredentialsError):

@@ -18,8 +18,9 @@ def read_url(roots: Sequence[str], operation: str, arguments: Mapping[str, str |
         raise NotAllowedError(f"a job that came through a server may only read storage, and may not {operation}")
     bucket, key = str(arguments.get("Bucket")), str(arguments.get("Key", arguments.get("Prefix", "")))
     location = f"s3://{bucket}/{key}"
+    within = location if operation == "list_objects_v2" else f"{location}/"  # A root may be a single object.
     # Some servers and proxies would resolve `..`, and so leave the root.
-    if "/" in bucket or ".." in key.split("/") or not any(location.startswith(f"{root}/") for root in roots):
+    if "/" in bucket or ".." in key.split("/") or not any(within.startswith(f"{root}/") for root in roots):
         raise NotAllowedError(f"this job reaches only {', '.join(roots)}, and not {location[:300]}")
     try:
         signer = s3_session.current().signer(_region(bucket))

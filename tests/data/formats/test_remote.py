@@ -124,13 +124,17 @@ def test_a_new_version_is_never_served_from_the_cache_of_the_old(s3):
         assert rows(csv.scan(upload(s3, url, b"n\n%d\n" % value))) == [{"n": value}]
 
 
-def test_a_job_waits_out_an_outage_but_a_scan_does_not(s3_server, proxy, monkeypatch):
-    monkeypatch.setattr("fleet.data.formats.files._SCAN_RETRY_S", 0)
+def test_a_job_waits_out_an_outage_but_a_person_at_a_prompt_is_told(s3_server, proxy, monkeypatch):
+    monkeypatch.setattr("fleet.data.formats.files._PROMPT_RETRY_S", 0)
     monkeypatch.setenv("FLEET_JOB_ID", "job")
     blocks = csv.scan(url := upload(s3_server, f"{s3_server.prefix()}/a.csv", NUMBERS))
     proxy.rule = lambda *_: 503 if proxy.refused < 2 else None
     with pytest.warns(UserWarning, match="503.*trying again"):
         assert len(rows(blocks)) == 1000
+    proxy.rule = lambda *_: 503 if proxy.refused < 4 else None
+    with pytest.warns(UserWarning, match="503.*trying again"):
+        assert len(csv.scan(url)) == len(blocks)
+    monkeypatch.delenv("FLEET_JOB_ID")
     proxy.rule = lambda *_: 503
     with pytest.raises(DataError, match=r"a.csv.*503"):
         csv.scan(url)
