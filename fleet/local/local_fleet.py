@@ -2,7 +2,7 @@
 
 Three file locks decide everything, and the kernel frees them whenever a process dies:
 `running` is held by the fleet's processes, `clients` is shared by its clients, and `change` is held by
-whoever is starting or stopping it.
+whoever is starting or stopping it. While a Slurm allocation has the fleet, `allocations` takes their place.
 """
 
 import contextlib
@@ -11,15 +11,17 @@ import os
 import signal
 import subprocess
 import time
+from collections.abc import Callable
 from dataclasses import asdict, dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
+from fleet.local.allocations import SILENT_S, Allocation, Allocations, touched_at
 from fleet.local.kept_sources import KeptSources
 from fleet.model import layout
 from fleet.model.errors import UnavailableError
 from fleet.store.redis import keys
-from fleet.system import files, processes
+from fleet.system import files, processes, slurm
 from fleet.system.settings import Settings
 
 if TYPE_CHECKING:
@@ -53,7 +55,7 @@ class LocalFleetInfo:
 
 class LocalFleet:
     def __init__(self, settings: Settings) -> None:
-        self._settings = settings
+        self.settings = settings
         self.folder = settings.home / "local"
         self.info_file = self.folder / "fleet.json"
         self.pin = self.folder / "pinned"
@@ -62,6 +64,9 @@ class LocalFleet:
         self.failure = self.folder / "failure"
         self.stopping = self.folder / "stopping"
         """The supervisor keeps touching this file while it waits for a service to finish its work."""
+        self.alive = self.folder / "alive"
+        """The supervisor keeps touching this file too, for hosts that its locks do not reach."""
+        self.allocations = Allocations(self.folder / "slurm")
         self.take_over = False
         """Whether a start takes the storage from any other fleet that owns it."""
         self._default_storage = str(settings.home / "storage")
@@ -80,15 +85,27 @@ class LocalFleet:
     @property
     def storage(self) -> str:
         info = self.info
-        return self._settings.storage or (info.storage if info else self._default_storage)
+        return self.settings.storage or (info.storage if info else self._default_storage)
 
     @property
     def next_storage(self) -> str:
         """The storage that the fleet would use if it started now."""
-        return self._settings.storage or self._default_storage
+        return self.settings.storage or self._default_storage
 
     @property
     def running(self) -> bool:
+        allocation = self.allocations.current()
+        return allocation.is_running if allocation else self._is_locked
+
+    @property
+    def runs_without_slurm(self) -> bool:
+        with contextlib.suppress(OSError):  # Some shared file systems have no locks.
+            if self._is_locked:
+                return True
+        return self.alive.exists() and time.time() - max(map(touched_at, (self.alive, self.stopping))) < SILENT_S
+
+    @property
+    def _is_locked(self) -> bool:
         if not self.folder.exists():
             return False
         with files.locked(self.folder / "running", shared=True, wait=False) as free:
@@ -96,9 +113,13 @@ class LocalFleet:
 
     def attach(self, start: Shape | None) -> LocalFleetInfo | None:
         """Become a client of the fleet, starting it if `start` says how. None if it is not running."""
+        if (allocation := self.allocations.current()) and allocation.is_running:
+            if not allocation.is_up:
+                raise UnavailableError(f"the fleet is still starting in Slurm job {allocation.job_id}; try again")
+            return self.info
         if start is None and not self.running:
             return None
-        self._make_folder()
+        self.make_folder()
         if self._client_lock is None:
             self._client_lock = files.lock(self.folder / "clients", shared=True)
         try:
@@ -130,6 +151,8 @@ class LocalFleet:
         """Stop the fleet and wait until it has gone. Returns whether it was running."""
         if not self.folder.exists():
             return False
+        if allocation := self.allocations.current():
+            return self._stop_in(allocation)
         with files.locked(self.folder / "change"):
             info = self.info
             if info is None or not self.running:
@@ -145,16 +168,31 @@ class LocalFleet:
                 time.sleep(0.01)
         return True
 
+    def _stop_in(self, allocation: Allocation) -> bool:
+        """Every node watches Redis for the request, so this works from any host."""
+        from redis import RedisError
+
+        from fleet.store.redis.address import Address
+
+        was_running, is_asked = allocation.is_running, False
+        while allocation.is_running:
+            if not is_asked and allocation.is_up and (info := self.info):
+                with contextlib.suppress(RedisError), Address(info.redis_url).connect() as redis:
+                    is_asked = redis.set(keys.stop_request(allocation.step), 1, ex=24 * 3600)
+            time.sleep(0.2)
+        return was_running
+
     def remember_environment(self, job_id: str, spec: "JobSpec", import_path: list[str], after: list[str]) -> Path:
         """Keep the submitter's variables and source until the job ends. Returns the file of variables."""
         from fleet.local import source_snapshot
 
         path = self._environment_file(job_id)
-        files.write_private(path, json.dumps(dict(os.environ)))
+        variables = slurm.without_allocation(os.environ) if self.allocations.current() else dict(os.environ)
+        files.write_private(path, json.dumps(variables))
         try:
             earlier = [layout.source_writes(str(self._environment_file(each))) for each in after]
             source_snapshot.start_write_log(Path(layout.source_writes(str(path))), map(Path, earlier))
-            source_snapshot.write(Path(layout.source_snapshot(str(path))), spec, import_path, self._settings.home)
+            source_snapshot.write(Path(layout.source_snapshot(str(path))), spec, import_path, self.settings.home)
         except BaseException:
             self.forget_environment(path)
             raise
@@ -183,14 +221,20 @@ class LocalFleet:
         return self.environments / f"{layout.segment(job_id)}.json"
 
     def why_stopped(self) -> str:
+        if allocation := self.allocations.current():
+            why = allocation.ending or "its allocation was cut short"
+            return (
+                f"the fleet in Slurm job {allocation.job_id} has stopped: {why}. Unfinished jobs go on when "
+                "`fleet up --slurm` next runs"
+            )
         with contextlib.suppress(OSError):
             return f"the local fleet has stopped: {self.failure.read_text()}"
         return "the local fleet has been stopped; unfinished jobs go on when it next starts"
 
-    def _make_folder(self) -> None:
+    def make_folder(self) -> None:
         """A FLEET_HOME that exists may hold other people's files, so only Fleet's own folders in it are closed."""
         try:
-            self._settings.home.mkdir(parents=True, exist_ok=True, mode=0o700)
+            self.settings.home.mkdir(parents=True, exist_ok=True, mode=0o700)
             files.make_private_folder(self.folder)
             if self.next_storage == self._default_storage or os.path.isdir(self._default_storage):
                 files.make_private_folder(Path(self._default_storage))
@@ -203,6 +247,15 @@ class LocalFleet:
             os.close(descriptor)
         return descriptor is not None
 
+    def _take_from_slurm(self, has_unfinished_jobs: Callable[[], bool]) -> None:
+        """Each side leaves its mark and then looks for the other's, so they never both start."""
+        self.alive.touch()
+        if allocation := self.allocations.current():
+            if allocation.is_running or has_unfinished_jobs():  # They must not resume on a login node.
+                self.alive.unlink(missing_ok=True)
+                raise UnavailableError(f"{self.why_stopped()}. For a fleet on this machine, set another FLEET_HOME")
+            self.allocations.release(allocation)
+
     def _start(self, shape: Shape) -> LocalFleetInfo:
         from fleet.local import redis_server
         from fleet.store.objects.storage import check, open_storage
@@ -210,6 +263,7 @@ class LocalFleet:
         server = redis_server.find()
         storage = self.next_storage
         check(open_storage(storage))
+        self._take_from_slurm(lambda: bool(open_storage(storage).keys(layout.UNFINISHED)))
         for leftover in (self.pin, self.failure):
             leftover.unlink(missing_ok=True)
         running = files.lock(self.folder / "running")
@@ -221,7 +275,7 @@ class LocalFleet:
             "lock": running,
             "take_over": self.take_over,
         }
-        environment = {**os.environ, "FLEET_HOME": str(self._settings.home)}
+        environment = {**os.environ, "FLEET_HOME": str(self.settings.home)}
         with (self.folder / "supervisor.log").open("w") as log:
             starter = subprocess.Popen(
                 processes.python_module("fleet.local.supervisor", json.dumps(launch)),

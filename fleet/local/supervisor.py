@@ -1,74 +1,21 @@
-"""The process that runs the local fleet: a private Redis, the coordinator and the workers."""
+"""The process that runs the local fleet on one machine."""
 
 import contextlib
 import json
 import os
-import re
-import secrets
 import signal
-import socket
-import subprocess
 import sys
 import threading
 import time
-from dataclasses import asdict, dataclass, field, replace
-from pathlib import Path
+from dataclasses import asdict
 from typing import Any
-from urllib.parse import unquote
 
+from fleet.local import services
 from fleet.local.local_fleet import LocalFleet, LocalFleetInfo, Shape
+from fleet.local.services import POLL_S, Service, StartError
 from fleet.model.errors import FleetError
-from fleet.store.redis import keys
 from fleet.system import files, processes
-from fleet.system.settings import Settings, listening_address
-
-_POLL_S = 0.5
-_LOG_BYTES = 16 << 20
-_CRASHES_ALLOWED = 3
-_SILENCE_S = 25.0
-
-
-class StartError(Exception):
-    pass
-
-
-@dataclass
-class Service:
-    command: list[str]
-    log: Path
-    lock: int
-    process: "subprocess.Popen[bytes] | None" = None
-    crashes: list[float] = field(default_factory=list)
-
-    def start(self) -> None:
-        if self.log.exists() and self.log.stat().st_size > _LOG_BYTES:
-            self.log.replace(self.log.with_suffix(".old.log"))
-        with self.log.open("ab") as log:
-            # Each holds the `running` lock, so no second fleet can start while any of them lives.
-            self.process = subprocess.Popen(
-                self.command,
-                stdout=log,
-                stderr=log,
-                pass_fds=[self.lock],
-                preexec_fn=lambda: processes.signal_on_parent_death(signal.SIGTERM),
-            )
-
-    @property
-    def alive(self) -> bool:
-        return self.process is not None and self.process.poll() is None
-
-    def restart_if_dead(self) -> None:
-        if self.process and not self.alive:
-            # On a busy machine, a service that can never start may take a long time to exit.
-            window_s = 10 if self.process.returncode <= 0 else 180
-            self.crashes = [at for at in (*self.crashes, time.monotonic()) if time.monotonic() - at < window_s]
-            if len(self.crashes) >= _CRASHES_ALLOWED:
-                raise self.failure()
-            self.start()
-
-    def failure(self) -> StartError:
-        last = self.log.read_text(errors="replace").strip().rpartition("\n")[2][-1000:]
-        return StartError(f"{self.log.stem} exited, saying {last!r}; see {self.log}")
+from fleet.system.settings import Settings
 
 
 def main() -> None:
@@ -94,7 +41,8 @@ def main() -> None:
     finally:
         while tiers:  # The workers, then the coordinator, and then Redis.
             last = tiers.pop()
-            _stop(fleet, last, [service for tier in tiers for service in tier], redis)
+            services.stop(fleet, last, [service for tier in tiers for service in tier], redis)
+        fleet.alive.unlink(missing_ok=True)
     os._exit(0)  # The interpreter's orderly exit would keep the client waiting.
 
 
@@ -102,35 +50,11 @@ def _start(fleet: LocalFleet, launch: dict[str, Any], tiers: list[list[Service]]
     def service(name: str, *command: str) -> Service:
         return Service(list(command), fleet.folder / f"{name}.log", launch["lock"])
 
-    def http(offset: int) -> list[str]:
-        """The coordinator has FLEET_HTTP's port, and the workers have those that follow."""
-        if listening is None:
-            return []
-        host, first = listening
-        return [f"--http={f'[{host}]' if ':' in host else host}:{first + offset}"]
-
-    listening = listening_address(text) if (text := Settings.load().http) else None
+    http_options = [services.http_option(number + 1) for number in range(launch["shape"]["nodes"])]
     started_at = time.time()
-    password = secrets.token_hex(24)
-    with socket.create_server(("127.0.0.1", 0)) as probe:
-        port = probe.getsockname()[1]
-    data = fleet.folder / "redis"
-    data.mkdir(exist_ok=True)
-    quoted = "".join(f"\\x{byte:02x}" for byte in os.fsencode(data))
-    files.write_private(
-        fleet.folder / "redis.conf",
-        f'bind 127.0.0.1\nport {port}\nrequirepass {password}\ndir "{quoted}"\n'
-        'appendonly yes\nappendfsync everysec\nauto-aof-rewrite-min-size 16mb\nsave ""\nmaxmemory-policy noeviction\n',
-    )
-    server = service("redis", launch["server"], str(fleet.folder / "redis.conf"))
+    server = service("redis", *services.redis_command(fleet, launch))
     tiers.append([server])
-    server.start()
-    while b"+PONG" not in _send_commands(port, password, "PING"):
-        if not server.alive:
-            raise server.failure()
-        time.sleep(0.005)
-    _claim(port, password, launch["storage"], take_over=launch["take_over"])
-    url = f"redis://:{password}@127.0.0.1:{port}/0"
+    url = services.start_redis(fleet, server, "127.0.0.1", launch)
     os.environ.update(FLEET_REDIS_URL=url, FLEET_STORAGE=launch["storage"])
     shape = Shape(**launch["shape"])
     options = [f"--{name}={value}" for name, value in (("cpus", shape.cpus), ("gpus", shape.gpus)) if value is not None]
@@ -142,7 +66,7 @@ def _start(fleet: LocalFleet, launch: dict[str, Any], tiers: list[list[Service]]
         service(
             f"worker-{name}",
             *processes.python_module("fleet", "worker", f"--name={name}", f"--share={number}/{shape.nodes}", *options),
-            *http(number + 1),
+            *http_options[number],
         )
         for number, name in enumerate(names)
     ]
@@ -157,109 +81,20 @@ def _start(fleet: LocalFleet, launch: dict[str, Any], tiers: list[list[Service]]
 
 
 def _supervise(fleet: LocalFleet, redis: Any, tiers: list[list[Service]], stopping: threading.Event) -> None:
-    while not stopping.wait(_POLL_S):
+    while not stopping.wait(POLL_S):
         for service in (service for tier in tiers for service in tier):
             service.restart_if_dead()
-        _forget_environments(fleet, redis)
+        services.forget_environments(fleet, redis)
         if not fleet.info_file.exists():
             return  # FLEET_HOME has been deleted, so nobody could ever stop us.
+        with contextlib.suppress(OSError):
+            fleet.alive.touch()
         lock = files.lock(fleet.folder / "clients", wait=False)
         if lock is not None:
             if fleet.is_idle(redis):
                 break  # With the lock held, so that a new client waits and then starts a new fleet.
             os.close(lock)
-    _forget_environments(fleet, redis)
-
-
-def _forget_environments(fleet: LocalFleet, redis: Any) -> None:
-    """Delete the saved variables of finished jobs, since they can hold credentials."""
-    from redis import RedisError
-
-    with contextlib.suppress(OSError, RedisError):
-        for path in fleet.environments.glob("*.json"):
-            job_id = unquote(path.stem)
-            record, active, live = (
-                redis.pipeline().get(keys.record(job_id)).sismember(keys.ACTIVE, job_id).sismember(keys.LIVE, job_id)
-            ).execute()
-            if not (active or live) and (record or time.time() - path.stat().st_mtime > 3600):
-                spec = record and json.loads(record)["spec"]
-                if spec and not (spec.get("code") or spec.get("sweep")):
-                    with contextlib.suppress(OSError):  # The variables must go even if the disk is full.
-                        fleet.keep_source(job_id)
-                fleet.forget_environment(path)
-
-
-def _send_commands(port: int, password: str, *commands: str) -> bytes:
-    """Talk to Redis without its library, whose import would delay the workers' start."""
-    with contextlib.suppress(OSError), socket.create_connection(("127.0.0.1", port), 1) as connection:
-        connection.sendall("\r\n".join((f"AUTH {password}", *commands, "QUIT", "")).encode())
-        return connection.makefile("rb").read()
-    return b""
-
-
-def _claim(port: int, password: str, url: str, *, take_over: bool) -> None:
-    """Claim the storage for this fleet, before anything starts that could run a job."""
-    from fleet.store import ownership
-    from fleet.store.objects.storage import open_storage
-
-    settings, storage = Settings.load(), open_storage(url)
-    commands = f"SETNX {keys.IDENTITY} {secrets.token_hex(8)}", f"GET {keys.IDENTITY}", f"HGET {keys.CONFIG} storage"
-    reply = re.search(rb":[01]\r\n\$\d+\r\n(\w+)\r\n\$-?\d+\r\n(.*)\r\n", _send_commands(port, password, *commands))
-    if reply is None:
-        raise StartError("its Redis takes no writes; is the disk full?")
-    home, established = str(settings.home), reply[2] == os.fsencode(url)
-    me = ownership.Claimant(reply[1].decode(), f"redis://127.0.0.1:{port}/0", home=home, established=established)
-    owner = ownership.owner(storage)
-    # A copy of FLEET_HOME has its original's id, so only the original's lock tells whether both would be running.
-    if owner and owner["home"] and (owner["fleet"], owner["host"], owner["storage"]) == (me.fleet, me.host, url):
-        original = LocalFleet(replace(settings, home=Path(owner["home"])))
-        with contextlib.suppress(OSError):
-            if not os.path.samefile(owner["home"], home) and original.running:
-                raise ownership.owned_error(storage, owner)
-    ownership.claim(storage, me, renew=True, take_over=take_over)
-
-
-def _stop(fleet: LocalFleet, tier: list[Service], beneath: list[Service], redis: Any) -> None:
-    """Stop a tier of services, keeping those beneath it running. Kill a service only if it stops making progress."""
-    silence_s = Settings.load().drain_s + _SILENCE_S
-    for service in tier:
-        if service.process:
-            service.process.terminate()
-            service.process.send_signal(signal.SIGCONT)
-    last_progress = {service.log: (None, time.monotonic()) for service in tier}
-    for process in (service.process for service in tier if service.process):
-        # A wait with a timeout polls, and `fleet run` is waiting for us.
-        (waiter := threading.Thread(target=process.wait)).start()
-        while True:
-            waiter.join(_POLL_S)
-            if not waiter.is_alive():
-                break
-            with contextlib.suppress(OSError):
-                fleet.stopping.touch()
-            for service in beneath:
-                with contextlib.suppress(StartError, OSError):
-                    service.restart_if_dead()
-            for service in tier:
-                if (marker := _progress_marker(service, redis)) not in (None, last_progress[service.log][0]):
-                    last_progress[service.log] = marker, time.monotonic()
-                elif service.process and time.monotonic() - last_progress[service.log][1] > silence_s:
-                    service.process.kill()
-
-
-def _progress_marker(service: Service, redis: Any) -> Any:
-    """Something that keeps changing while a worker has attempts, or while the coordinator leads.
-
-    Both end by themselves once their uploads and commits are done, or storage has been silent for too long.
-    """
-    from redis import RedisError
-
-    with contextlib.suppress(RedisError):
-        if redis and service.log.stem == "coordinator":
-            return time.monotonic() if redis.exists(keys.LEADER) else None
-        incarnation = redis and redis.hget(keys.MEMBERS, service.log.stem.removeprefix("worker-"))
-        if incarnation and redis.exists(keys.orders(incarnation.decode())):
-            return redis.hget(keys.HEARTBEATS, incarnation)
-    return None
+    services.forget_environments(fleet, redis)
 
 
 if __name__ == "__main__":

@@ -56,6 +56,21 @@ def session(digest: str) -> str:
     return f"fleet:session:{digest}"
 
 
+def autoscaler(pool: str) -> str:
+    """String with a lifetime: the lease of the autoscaler that acts for this pool."""
+    return f"fleet:autoscaler:{pool}"
+
+
+def capacity(pool: str) -> str:
+    """String with a lifetime: what that autoscaler can start, and what it is doing."""
+    return f"fleet:capacity:{pool}"
+
+
+def stop_request(step: str) -> str:
+    """String with a lifetime: the nodes of this launch of `fleet up --slurm` are to drain and stop."""
+    return f"fleet:stop:{step}"
+
+
 def record(job_id: str) -> str:
     return f"fleet:record:{job_id}"
 
