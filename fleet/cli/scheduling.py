@@ -47,6 +47,8 @@ def why(job_id: JobId, as_json: AsJson = False) -> None:
             behind += f" and {more} more"
         terms = f"priority {found['priority']}, project {found['project']}"
         print(terminal.plain(f"it is number {position} in the pool {found['pool']} ({terms}){behind}"))
+    if found.get("autoscaler"):
+        print(terminal.plain(found["autoscaler"]))
     if found["starts_by"]:
         print(f"by the time limits of the jobs that are running, it starts by {clock(found['starts_by'])}")
     print()

@@ -42,6 +42,9 @@ def worker(
     ] = None,
     run_as: Annotated[str | None, Option(metavar="USER", help="Run jobs' processes as this user.")] = None,
     http: Http = None,
+    spot_notices: Annotated[
+        bool, Option("--spot-notices", help="On an EC2 spot instance: drain and stop when EC2 takes it back.")
+    ] = False,
     stretch: Annotated[bool, Option(hidden=True)] = False,
     share: Annotated[str, Option(hidden=True)] = "0/1",
 ) -> None:
@@ -53,6 +56,9 @@ def worker(
     if pool != "default":
         check_names(pool=pool)
     settings = _settings(health_check=health_check, run_as=run_as, http=http)
+    if spot_notices and not _watch_spot_notices():
+        print("fleet: EC2 is taking this instance back, so its worker does not start", file=sys.stderr)
+        return
     sys.path.insert(0, processes.INSTALL_ROOT)  # Import Fleet's `workers`, even if PYTHONPATH has another.
     importlib.import_module("workers")
     del sys.path[0]
@@ -70,6 +76,17 @@ def worker(
         share=(part, parts),
     )
     serve(settings, name, offered)
+
+
+def _watch_spot_notices() -> bool:
+    """Returns False if the notice has already come, as when a worker that it has stopped is restarted."""
+    from fleet.capacity.spot import SpotNotices
+
+    notices = SpotNotices()
+    if notices.has_come():
+        return False
+    notices.watch()
+    return True
 
 
 def _settings(**options: Any) -> Settings:

@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING, Any
 
 import structlog
 
+from fleet.coordinator import autoscaled_pools
 from fleet.coordinator.background.archiver import Archiver
 from fleet.coordinator.background.cataloguer import Cataloguer
 from fleet.coordinator.background.compactor import Compactor
@@ -249,6 +250,7 @@ class Term:
             if event.job.id in self._faults:
                 self._state.jobs[event.job.id] = event.job
                 return [events.DecisionFailed(event.job.id, self._faults[event.job.id])]
+            autoscaled_pools.let_wait(self._redis, event.job)
             if suspect:  # It may have run already, in the writes that Redis has lost.
                 event.job.unchecked = True
                 self._new_jobs.add(event.job.id)

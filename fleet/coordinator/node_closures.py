@@ -14,8 +14,6 @@ from fleet.store.node_closures import ClosureRecord
 _ABSENT_S = 30 * 24 * 3600
 """A node that comes back after it has been off the list for this long is a new node."""
 
-_Change = events.Drained | events.Undrained | events.ClosureFound | events.NodeForgotten
-
 
 class ClosureTracker:
     """A new one is made each time that the state is loaded, as it is after any commit that fails."""
@@ -36,7 +34,7 @@ class ClosureTracker:
         if isinstance(event, events.NodeJoined) and event.info.name not in self._state.nodes:
             if closure := self._latest(event.info.name)[1]:
                 return [event, events.ClosureFound(event.info.name, closure)]
-        elif isinstance(event, _Change):
+        elif isinstance(event, node_closures.Change):
             stamp, closure = self._latest(event.name)
             if received.entry is not None:  # Otherwise the node has only been lost for long, and stays closed.
                 given = requests.stamp_of(received.entry)

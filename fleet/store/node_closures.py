@@ -22,6 +22,8 @@ from fleet.store.objects.transfers import in_parallel
 from fleet.store.redis import keys
 from fleet.store.redis.transactions import Operation
 
+Change = Drained | Undrained | ClosureFound | NodeForgotten
+
 
 @dataclass(slots=True, frozen=True)
 class ClosureRecord:
@@ -32,9 +34,7 @@ class ClosureRecord:
     version: int = 1
 
 
-def change(
-    redis: Any, storage: Callable[[], Storage], event: Drained | Undrained | NodeForgotten, closure: Closure | None
-) -> str | None:
+def change(redis: Any, storage: Callable[[], Storage], event: Change, closure: Closure | None) -> str | None:
     """Store what the event will do, and send it. If storage has not taken it, returns the reason."""
     now = redis.time()[0]
     stamp, trouble = requests.store(

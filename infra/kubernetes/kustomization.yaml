@@ -15,6 +15,7 @@ resources:
   - network.yaml
 # For InfiniBand or RoCE. Read rdma/kustomization.yaml first.
 #components: [rdma]
+# To scale the workers with the queue, add keda to that list. Read keda/kustomization.yaml first.
 images:
   - name: fleet
     newName: registry.example.com/fleet # Yours, built from infra/Dockerfile.

@@ -57,6 +57,7 @@ audit="(+xadd ~fleet:audit)"
 tunnels="(+hget +hset +xadd +xread +xlen +xtrim +expire +del ~fleet::tunnel:*)"
 enter="$tunnels (+rpush +expire ~fleet:bell:*)"
 users="(+hset +hsetnx +hdel ~fleet:users)"
+scale="(+xadd ~fleet:events) (+sadd ~fleet:pools) (+set +pexpire ~fleet:autoscaler:* ~fleet:capacity:*)"
 # Every key but Fleet's own, which begin with "fleet:" or "fleet.node.". A pattern cannot be negated as a whole.
 others="~[^f]* ~f ~f[^l]* ~fl ~fl[^e]* ~fle ~fle[^e]* ~flee ~flee[^t]* ~fleet[^:.]* ~fleet.[^n]*"
 # A Celery application that uses this Redis as its broker and its backend, with queues and workers of its own.
@@ -102,6 +103,7 @@ acl=$(
     user flower optional "$read $control $events" "$discover"
     user operator optional "$read $submit $enqueue $results $tidy $control $users $audit $enter" "$discover"
     user server optional "$read $submit $tidy $users $audit $enter (+set +del ~fleet:session:*)" "$discover"
+    user autoscaler optional "$read $scale" "$discover"
     user replica optional "+ping +psync +replconf" ""
     user sentinel optional "$connect +multi +exec +info +role +slaveof +replicaof +failover +config|rewrite
         +client|kill +script|kill +subscribe +publish &__sentinel__:hello" "$everything"

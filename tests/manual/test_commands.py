@@ -18,7 +18,7 @@ from tests.harness.jobs import PRELUDE
 from tests.manual.pages import PAGES, ROOT, blocks, commands
 
 ELSEWHERE = re.compile(
-    r"^fleet (ui|flower|coordinator|worker|server|login|users|audit|forward)\b"
+    r"^fleet (ui|flower|coordinator|worker|autoscale|server|login|users|audit|forward)\b"
     r"|deepspeed|horovod|--gpus-per-worker|nlp_example"
 )
 

@@ -1,6 +1,7 @@
 """Reads the queue: which jobs wait and why, from their records and the coordinator's summary of each pool."""
 
 import json
+import time
 from typing import Any, cast
 
 from fleet.client import views
@@ -9,7 +10,7 @@ from fleet.model.records import JobRecord
 from fleet.store import policies
 from fleet.store.documents import Document
 from fleet.store.jobs.history import History, redis_records
-from fleet.store.redis import keys
+from fleet.store.redis import autoscaling, keys
 from fleet.store.tasks import waiting as waiting_messages
 
 _AHEAD_SHOWN = 5
@@ -50,12 +51,13 @@ def untaken(redis: Any) -> list[Document]:
 
 def why(redis: Any | None, history: History, record: JobRecord) -> Document:
     shown, job_id = views.summary(record), record["id"]
-    ahead, groups = None, []
+    ahead, groups, nodes = None, [], None
     if redis is not None and shown["state"] == "queued":
         line = [each for each in waiting(redis) if each["pool"] == shown["pool"] and each["in_line"]]
         ids = [each["id"] for each in line if each["id"] == job_id or not views.unplaceable(each["reason"])]
         ahead = ids[: ids.index(job_id)] if job_id in ids and not views.unplaceable(shown["reason"]) else None
         groups = policies.queue_summaries(redis).get(shown["pool"], {}).get("lanes", [])
+        nodes = _autoscaling(autoscaling.capacity(redis, shown["pool"]), job_id, in_line=job_id in ids)
     log = history.summary(job_id, "log")
     decisions = log["story"]
     if log["untold"]:
@@ -66,8 +68,32 @@ def why(redis: Any | None, history: History, record: JobRecord) -> Document:
         "position": None if ahead is None else len(ahead) + 1,
         "behind": (ahead or [])[:_AHEAD_SHOWN],
         "starts_by": next((group["starts_by"] for group in groups if group["first"] == job_id), None),
+        "autoscaler": nodes,
         "story": [{"time": row["time"], "text": "\n".join(row["lines"])} for row in decisions],
     }
+
+
+def _autoscaling(capacity: Document | None, job_id: str, *, in_line: bool) -> str | None:
+    """What the pool's autoscaler is doing for a waiting job."""
+    if capacity is None or not (in_line or job_id in capacity["awaited"]):
+        return None
+    if not capacity["is_running"]:
+        return "no nodes are coming: the pool's autoscaler is not running"
+    most, node = capacity["max_nodes"], capacity["node"]
+    if job_id in capacity["unfit"]:
+        each = ", ".join([resources.describe(node["resources"]), *map("=".join, node["labels"].items())])
+        return f"no nodes are coming: the autoscaler may start up to {most}, each with {each}, which could not run it"
+    if problem := capacity["problem"]:
+        wait_s = capacity["retry_at"] - time.time()
+        return f"nodes are delayed: {problem}" + (
+            f"; the autoscaler tries again in {wait_s:.0f} s" if wait_s > 0 else ""
+        )
+    if job_id in capacity["awaited"]:
+        return f"nodes are coming: the autoscaler is starting {capacity['starting']}, of at most {most} in the pool"
+    if blocked := capacity["blocked"]:
+        who = "it fits" if blocked == job_id else f"job {blocked} is next, and fits"
+        return f"no nodes are coming yet: {who} within the pool's limit of {most} only once running jobs end"
+    return f"the pool's autoscaler has {capacity['nodes']} of at most {most} nodes, and is starting none for it"
 
 
 def demand(redis: Any) -> list[Document]:

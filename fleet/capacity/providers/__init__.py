@@ -1,0 +1,1 @@
+"""Where the autoscaler gets machines: the operator's commands, Slurm or EC2."""
