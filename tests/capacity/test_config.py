@@ -1,0 +1,77 @@
+"""The autoscaler's file, the options of `fleet up --slurm`, and who may claim a fleet's folder."""
+
+import re
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+
+import pytest
+import typer.main
+
+from fleet.capacity import config_file
+from fleet.cli import application, up
+from fleet.local.allocations import Allocations
+from fleet.model.errors import SpecError, UnavailableError
+from fleet.system import slurm
+from tests.manual.pages import blocks
+
+POOL = "pools:\n  gpu:\n    max_nodes: 2\n    node: {cpus: 4}\n    slurm: {}\n"
+
+
+def load(text):
+    Path("pools.yaml").write_text(text)
+    return config_file.load(Path("pools.yaml"))
+
+
+@pytest.mark.parametrize(
+    ("text", "message"),
+    [
+        (POOL + "    min_node: 1\n", "line 6: unknown key 'pools.gpu.min_node' (did you mean 'min_nodes'?)"),
+        (POOL + "    min_nodes: 3\n", "min_nodes, 3, is more than max_nodes, 2"),
+        (POOL + "    idle_timeout: soon\n", "line 6: pools.gpu.idle_timeout: should be a number of seconds"),
+        (POOL.replace("    slurm: {}\n", ""), "exactly one provider"),
+        (POOL.replace("cpus: 4", "cpus: 4, resources: {GPU: 1}"), "'GPU' is not a custom resource"),
+        (POOL.replace("gpu:", "a b;c:"), "pools.a b;c"),
+        ("pools: {}", "pools: cannot be empty"),
+    ],
+)
+def test_a_mistake_in_the_file_is_named(text, message):
+    with pytest.raises(SpecError, match=re.escape(message)):
+        load(text)
+
+
+def test_the_manuals_files_load_and_the_worker_takes_their_options():
+    pools = [pool for text in blocks("docs/autoscaling.md", "yaml") for pool in load(text).pools.items()]
+    assert [sum(getattr(pool, key) is not None for _, pool in pools) for key in ("commands", "slurm", "ec2")] == [1] * 3
+    worker = typer.main.get_command(application(["worker", "up"])).commands["worker"]
+    for name, pool in pools:
+        options = worker.make_context("worker", pool.node.worker_options(name, "a")).params
+        assert (options["pool"], options["cpus"], options["gpus"]) == (name, pool.node.cpus, pool.node.gpus)
+
+
+@pytest.mark.parametrize(
+    ("options", "message"),
+    [
+        ({"slurm": True}, "inside an allocation"),
+        ({"slurm": True, "cpus": 2}, "the allocation decides"),
+        ({"drain_before": "1m"}, "goes with --slurm"),
+    ],
+)
+def test_up_refuses_what_cannot_work(options, message, monkeypatch):
+    monkeypatch.delenv("SLURM_JOB_ID", raising=False)
+    with pytest.raises(SpecError, match=message):
+        up.up(**options)
+
+
+def test_of_allocations_that_start_at_once_one_gets_the_fleet(tmp_path, monkeypatch):
+    monkeypatch.setattr(slurm, "has_step", lambda *_: True)
+
+    def claim(number):
+        try:
+            return Allocations(tmp_path / "local/slurm").claim({"job_id": number, "step": number})
+        except UnavailableError:
+            return None
+
+    for _ in range(3):
+        with ThreadPoolExecutor(8) as threads:
+            (winner,) = filter(None, threads.map(claim, range(8)))
+        winner.end("")
