@@ -5,7 +5,7 @@ import math
 import random
 from collections import Counter
 from collections.abc import Callable, Iterable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from benchmarks.simulation.jobs import GPUS_PER_NODE
 
@@ -51,6 +51,19 @@ WORKLOADS: dict[str, Callable[[random.Random, int], list[Arrival]]] = {
     "sweeps of 200 one-GPU trials, for 30 minutes": sweeps,
     "one node now and then, for 5 minutes": short,
 }
+
+
+def whole_nodes(uses: Iterable[tuple[str, Arrival]]) -> list[Arrival]:
+    """Take each run with each of its nodes, and give each stretch in which a node had work as one run that fills it."""
+    stretches: list[Arrival] = []
+    last = None
+    for node, run in sorted(uses, key=lambda use: (use[0], use[1].at)):
+        if node == last and run.at <= (earlier := stretches[-1]).at + earlier.run_s:
+            stretches[-1] = replace(earlier, run_s=max(earlier.run_s, run.at + run.run_s - earlier.at))
+        else:
+            stretches.append(replace(run, gpus=GPUS_PER_NODE))
+        last = node
+    return stretches
 
 
 def least_node_seconds(runs: Iterable[Arrival], boot_s: float) -> float:
