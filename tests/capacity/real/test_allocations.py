@@ -17,7 +17,7 @@ import fleet
 from fleet.local.local_fleet import LocalFleet
 from fleet.system.settings import Settings
 from tests.capacity.real import training
-from tests.harness import cli, script, until
+from tests.harness import Process, cli, script, until
 from tests.manual.pages import blocks
 
 pytestmark = pytest.mark.timeout(600)
@@ -169,3 +169,26 @@ def test_an_allocation_does_not_take_the_folder_of_a_running_local_fleet(slurm):
     cli("up")
     assert "a local fleet is running" in Batch(slurm, "#!/bin/sh\nfleet up --slurm\n", "--nodes=1").ends()
     cli("run", "true")
+
+
+def test_under_salloc_the_fleet_goes_on_without_a_node_that_is_killed(slurm):
+    steps = """
+        set -e
+        fleet up --slurm
+        touch up
+        while [ ! -e killed ]; do sleep 0.1; done
+        fleet run sh -c 'echo on $FLEET_NODE'
+        fleet down
+    """
+    shell = Process(["salloc", "--no-kill", "--nodelist=n1,n2", "sh", script(steps, "steps.sh")], Path("salloc.log"))
+    try:
+        shell.start().wait_until(Path("up").exists, "the fleet")
+        for process in own_processes():
+            with contextlib.suppress(psutil.Error):
+                if process.environ().get("SLURMD_NODENAME") == "n2":
+                    process.kill()
+        Path("killed").touch()
+        assert shell.popen.wait(200) == 0, shell.output()
+        assert re.search("on n1.*has stopped", shell.output(), re.DOTALL)
+    finally:
+        shell.stop()
