@@ -11,7 +11,7 @@ TOOLS := .tools/.installed
 RESILIENCE := tests/chaos tests/resilience tests/train/recovery tests/launch/test_trial_recovery.py
 INTEGRATIONS := .venv/.integrations .venv/horovod/.installed
 
-.PHONY: setup demo test test-resilience test-teams test-operations test-integrations test-manual test-versions test-gpu gpu-bundle \
+.PHONY: setup demo test test-resilience test-teams test-operations test-integrations test-manual test-versions test-gpu test-capacity gpu-bundle \
 	lint bench chaos clean
 
 # An editable install has no bytecode, and Python may have been told not to write any.
@@ -39,7 +39,7 @@ lint: $(VENV)
 
 test: setup lint
 	.venv/bin/pytest -q -n $(JOBS) --dist worksteal $(addprefix --ignore=,$(RESILIENCE)) \
-		$(addprefix --ignore=tests/,manual operations integrations teams versions gpu)
+		$(addprefix --ignore=tests/,manual operations integrations teams versions gpu capacity/real)
 
 # The slower tests of faults: long uploads, failovers, replaced ranks, a second S3 server, an upgrade, and a short chaos run.
 test-resilience: setup
@@ -58,6 +58,15 @@ test-operations: setup
 	scripts/install_packages.sh chromium:chromium systemd-analyze:systemd curl:curl
 	scripts/install_promtool.sh .tools/bin
 	.venv/bin/pytest -q -n $(JOBS) --dist worksteal tests/operations
+
+# Slurm allocations, and the autoscaler with each provider. It needs root, and installs Slurm.
+test-capacity: setup .venv/.capacity
+	scripts/install_packages.sh slurmctld:slurmctld slurmd:slurmd sbatch:slurm-client munged:munge ip:iproute2
+	.venv/bin/pytest -q -n 2 --dist loadfile tests/capacity/real
+
+.venv/.capacity: requirements-capacity.txt | $(VENV)
+	.venv/bin/pip install -q -c requirements-dev.txt -r $<
+	touch $@
 
 # Lightning, Transformers, Accelerate, DeepSpeed and Horovod. It downloads distilgpt2 from Hugging Face.
 test-integrations: setup $(INTEGRATIONS)

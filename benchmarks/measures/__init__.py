@@ -2,6 +2,7 @@
 
 from benchmarks.measures import (
     asha,
+    autoscale,
     checkpoint,
     cold,
     commit,
@@ -70,6 +71,7 @@ MEASURES = {
     "preload": preload.measure,
     "profile": profile.measure,
     "scheduling": scheduling.measure,
+    "autoscale": autoscale.measure,
     "scale": scale.measure,
     "tasks": tasks.measure,
     "restart": restart.measure,

@@ -26,6 +26,7 @@ _MODULES = {
     "scheduling": "why queue priority demand pools projects project drain undrain forget",
     "up": "up down",
     "services": "coordinator worker",
+    "autoscale": "autoscale",
     "team": "server login logout users audit",
     "viewers": "ui flower tensorboard",
     "doctor": "doctor support-bundle",

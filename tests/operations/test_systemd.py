@@ -29,7 +29,9 @@ def test_systemd_has_nothing_to_say_of_the_units(tmp_path):
         done = subprocess.run(command, capture_output=True, text=True)
         return done.returncode, done.stdout + done.stderr
 
-    assert {unit.stem for unit in FOLDER.glob("*.service")} == {f"fleet-{service}" for service in (*USERS, "redis")}
+    assert {unit.stem for unit in FOLDER.glob("*.service")} == {
+        f"fleet-{service}" for service in (*USERS, "redis", "autoscale")
+    }
     assert complaints() == (0, "")
     assert "KilMode" in complaints("KilMode=mixed")[1]
 
