@@ -50,6 +50,8 @@ def status(job_id: JobId, as_json: AsJson = False) -> None:
     }
     origin = {"owner": job["owner"], "tags": views.tags(job), "git": job["git"] and views.commit(job["git"])}
     facts |= {label: value for label, value in {**origin, "rerun of": job["rerun_of"]}.items() if value}
+    if image := (job["spec"] or {}).get("image"):
+        facts["image"] = f"{image}, pinned to {job['image_digest']}" if job["image_digest"] else image
     if job["snapshot"]:
         facts["snapshot"] = "attempt {attempt}, report {report}, in memory".format(**job["snapshot"])
     if job["trial"]:

@@ -24,7 +24,8 @@ Rank = Annotated[int, Option(metavar="R", min=0, help="The rank to enter. Defaul
 _ENDING_S = 10.0
 _OF_RUN = (
     "cpus_per_worker", "gpus_per_worker", "memory_per_worker", "resource", "label", "priority", "pool", "project",
-    "time_limit_s", "input", "if_unplaceable", "name", "tag", "env", "secret", "python", "pip", "working_dir", "sets",
+    "time_limit_s", "input", "if_unplaceable", "name", "tag", "env", "secret", "python", "pip", "uv", "conda", "image",
+    "mount", "working_dir", "sets",
 )  # fmt: skip
 
 

@@ -73,7 +73,10 @@ def _launch(
     conda: Annotated[str | None, Option(metavar="FILE", help="Run in the environment of this Conda file.")] = None,
     image: Annotated[str | None, Option(metavar="REF", help="Run inside this container image.")] = None,
     mount: Annotated[
-        list[str] | None, Option(metavar="HOST_PATH:PATH", help="A path on the nodes, and where the job sees it.")
+        list[str] | None, Option(metavar="HOST_PATH:PATH[:ro]", help="A path on the nodes, and where the job sees it.")
+    ] = None,
+    startup_hook: Annotated[
+        str | None, Option(metavar="FILE", help="A shell script that each node sources before an attempt.")
     ] = None,
     preload: Annotated[list[str] | None, Option(metavar="MODULE", help="Keep it imported, for restarts.")] = None,
     working_dir: Annotated[

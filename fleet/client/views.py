@@ -29,6 +29,7 @@ def status(record: JobRecord) -> Document:
         "trial": trial and {**_pick(trial, "id", "sweep"), "config": json.loads(trial["params"])},
         "git": record.get("git"),
         "rerun_of": record.get("rerun_of"),
+        "image_digest": record.get("image_digest"),
         "spec": _spec(spec, record.get("tags", {})),
     }
 

@@ -47,6 +47,7 @@ def begin(
     attempt.lists_in_storage = all(features.STORED_LISTS in node.features for node in nodes)
     attempt.keeps_snapshots = all(features.MEMORY_SNAPSHOTS in node.features for node in nodes)
     attempt.replaces_ranks = all(features.LIVE_RECOVERY in node.features for node in nodes)
+    job.image_digest = job.image_digest or image_owner(state, job).image_digest
     out.writes.append(OpenAttempt(plan_of(state, job, attempt, snapshot)))
     _write_orders(state, out, attempt, attempt.order)
     send_unclaimed(out, job, attempt)
@@ -55,7 +56,14 @@ def begin(
 
 def plan_of(state: State, job: Job, attempt: Attempt, snapshot: SnapshotLocation | None = None) -> Plan:
     addresses = {rank.node: state.nodes[rank.node].info.address for rank in attempt.ranks}
-    return Plan(job.id, job.wanted, job.storage, job.home, job.root, attempt, addresses, job.anchor, snapshot)
+    return Plan(
+        job.id, job.wanted, job.storage, job.home, job.root, attempt, addresses, job.anchor, snapshot, job.image_digest
+    )
+
+
+def image_owner(state: State, job: Job) -> Job:
+    """The job that holds the pin of this one's image, which for a trial is its sweep."""
+    return state.jobs.get(job.wanted.trial.sweep, job) if job.wanted.trial else job
 
 
 def _has_no_outputs(job: Job, next_number: int) -> bool:

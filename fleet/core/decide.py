@@ -6,6 +6,7 @@ from fleet.core import (
     checkpoints,
     crashes,
     dependencies,
+    image_pins,
     index,
     lifecycle,
     lineage,
@@ -210,6 +211,8 @@ def _record_rank(state: State, out: Decision, job: Job, attempt: Attempt, event:
             replacements.record(out, job, attempt, event)
         case _ if rank.status.has_ended:
             pass
+        case events.ImageResolved():
+            image_pins.record(state, out, job, attempt, event.digest)
         case events.RankClaimed():
             rank.move_to(RankStatus.CLAIMED)
             rank.pid = event.pid or rank.pid

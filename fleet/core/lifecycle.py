@@ -22,6 +22,7 @@ from fleet.core import (
     wording,
 )
 from fleet.core.scheduler import graceful_stop
+from fleet.core.scheduler.node_needs import NodeNeeds
 from fleet.model import features, layout, limits
 from fleet.model.attempts import Attempt, Rank, RankStatus
 from fleet.model.commands import Decision
@@ -301,7 +302,8 @@ def start_driver(state: State, out: Decision, job: Job) -> None:
 def _driver_hosts(state: State, job: Job) -> list[str]:
     """Includes the default pool's nodes, since a sweep's own pool may have none until its trials ask for them."""
     pools, required = (job.wanted.pool, DEFAULT), index.of(state).features(job)
-    nodes = (node.info for node in state.nodes.values() if node.open)
+    needs = NodeNeeds() if job.wanted.driver_is_outside else NodeNeeds.of(job.wanted)
+    nodes = (node.info for node in state.nodes.values() if node.open and needs.obstacle(node.info) is None)
     return [info.name for info in nodes if info.pool in pools and required.issubset(info.features)]
 
 

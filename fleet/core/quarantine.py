@@ -81,4 +81,5 @@ def _program_hash(job: Job) -> str:
     what = spec.command, spec.function and spec.function.blob, spec.code, spec.working_dir, spec.env, spec.params
     how = spec.python, spec.pip, spec.workers, spec.gpus_per_worker, spec.trial and spec.trial.params
     given = spec.start_from, spec.secrets, spec.preload
-    return hashlib.sha256(repr((what, how, given)).encode()).hexdigest()[:16]
+    where = (spec.image, spec.uv, spec.conda, spec.mount, spec.startup_hook)
+    return hashlib.sha256(repr((what, how, given, *filter(None, where))).encode()).hexdigest()[:16]

@@ -47,9 +47,14 @@ def record(state: State, out: Decision, job: Job, attempt: Attempt) -> None:
     """Mark the nodes that could not run the attempt. The job avoids them from now on, where it can."""
     job.refusals = 1 if attempt.has_saved else job.refusals + 1
     for failure in filter(blames_node, attempt.failures):
-        if node := state.nodes.get(failure.node or ""):
+        if (node := state.nodes.get(failure.node or "")) and not _is_ruled_out(state, job, node):
             quarantine.suspect(job, node.info.name)
             _note_trouble(state, out, job, node, failure)
+
+
+def _is_ruled_out(state: State, job: Job, node: Node | None) -> bool:
+    """Whether the node has announced what it lacks, such as a mount's path. The scheduler then keeps the job away."""
+    return node is not None and index.of(state).entries[job.id].demand.needs.obstacle(node.info) is not None
 
 
 def _note_trouble(state: State, out: Decision, job: Job, node: Node, failure: Failure) -> None:
@@ -67,6 +72,8 @@ def _has_alternative(state: State, job: Job, also_bad: Collection[str] = ()) -> 
 
 def is_hopeless(state: State, job: Job, cause: Failure) -> bool:
     """Whether to fail the job. If it has never run and every node lacks what it needs, the mistake is the job's."""
+    if job.wanted.if_unplaceable != "fail" and _is_ruled_out(state, job, state.nodes.get(cause.node or "")):
+        return False  # It waits for a node that has what it needs.
     has_run = any(attempt.generation or all(rank.pid for rank in attempt.ranks) for attempt in job.attempts)
     return not _has_alternative(state, job) and _gives_up(job, cause, has_run=has_run)
 

@@ -8,6 +8,7 @@ from dataclasses import replace
 from fleet.core import attempts, changes, index, wording
 from fleet.core.scheduler.fitting import Demand
 from fleet.core.scheduler.node_groups import could_ever_hold
+from fleet.core.scheduler.node_needs import NodeNeeds
 from fleet.model.attempts import Attempt
 from fleet.model.checkpoints import CommittedCheckpoint
 from fleet.model.commands import Decision
@@ -29,11 +30,12 @@ def why_unplaceable(state: State, job: Job) -> str | None:
     spec = job.wanted
     if spec.sweep is None or job.drivers or spec.if_unplaceable == "wait":
         return None
+    needs = NodeNeeds.of(spec)
     for gang in spec.sweep.gangs:
-        if not could_ever_hold(state.nodes.values(), spec.pool, Demand(gang)):
+        if not could_ever_hold(state.nodes.values(), spec.pool, Demand(gang, needs=needs)):
             nodes = index.of(state).pool(spec.pool).nodes
             lack = wording.describe_shortfall(gang, spec.pool, nodes.total, nodes.size)
-            return f"no trial was started, since no nodes can hold {lack}"
+            return f"no trial was started, since no nodes can hold {lack}{_obstacles(state, job, needs)}"
     return None
 
 
@@ -81,7 +83,14 @@ def propagate_to_trials(state: State, out: Decision, sweep: Job) -> bool:
         return False
     sweep.state = "running" if sweep.drivers else "queued"
     sweep.reason = "" if sweep.driver else f"waiting for {_node_needed(state, sweep)} to run its driver on"
+    if not (sweep.driver or sweep.wanted.driver_is_outside):
+        sweep.reason += _obstacles(state, sweep, NodeNeeds.of(sweep.wanted))
     return True
+
+
+def _obstacles(state: State, sweep: Job, needs: NodeNeeds) -> str:
+    node_types = index.of(state).pool(sweep.wanted.pool).nodes.node_types.values()
+    return wording.describe_obstacles((needs.obstacle(each.info), each.names) for each in node_types)
 
 
 def _node_needed(state: State, sweep: Job) -> str:

@@ -1,7 +1,7 @@
 """Phrases that the core's messages share."""
 
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from typing import Any
 
 from fleet.model import limits, resources
@@ -28,6 +28,18 @@ def describe_shortfall(gang: Gang, pool: str, total: resources.Resources, nodes:
     where = "the fleet" if pool == DEFAULT and nodes else f"the pool {pool}"
     return (
         f"{describe_gang(gang)}{terms}: {where} has {resources.describe(total)} on {count(nodes, 'node')} open to work"
+    )
+
+
+def describe_obstacles(found: Iterable[tuple[str | None, Sequence[str]]]) -> str:
+    """Clauses to add to a sentence. Each pair is what keeps some nodes from a job, if anything, and their names."""
+    nodes: dict[str, list[str]] = {}
+    for obstacle, names in found:
+        if obstacle:
+            nodes.setdefault(obstacle, []).extend(names)
+    return "".join(
+        f", but {'each of ' if len(names) > 1 else 'node '}{listed(sorted(names))} {obstacle}"
+        for obstacle, names in sorted(nodes.items())[:4]
     )
 
 

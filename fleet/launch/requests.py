@@ -55,6 +55,8 @@ class Request:
             spec, folder = submitting.resolve(self.fields, self.folder)
         with self.document.locating_errors("command"):
             submitting.check_script(spec, folder)
+        with self.document.locating_errors():
+            submitting.check_environment(spec, folder)
         with self.document.locating_errors("resume"):
             spec.check_resume(is_sweep=self.sweep is not None)
         if self.sweep:

@@ -77,6 +77,7 @@ def _require_repeatable(record: JobRecord) -> None:
 def _fields(record: JobRecord) -> dict[str, Any]:
     """The job's spec, without what belongs to its own submission. It waits for only what the job still waits for."""
     spec, awaited = record["spec"], record.get("awaiting", []) if record["finished_at"] is None else []
+    spec = parent_job.with_pinned_image(spec, record.get("image_digest"))
     fields = {**spec, "tags": record.get("tags", {}), "submitter": None, "working_dir": None}
     others = {key: [each for each in spec.get(key, []) if each in awaited] for key in ("after_any", "after_failure")}
     after = [each for each in awaited if not any(each in ids for ids in others.values())]

@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from fleet.client.job import Job
-from fleet.client.submission import start_from
+from fleet.client.submission import job_environment, start_from
 from fleet.client.submission.runtime_env import interpreter
 from fleet.client.submission.submitting import Command, merge_options, words
 from fleet.launch import documents
@@ -68,6 +68,7 @@ def _document(target: Target) -> tuple[Document, Path]:
     document, folder = documents.load(Path(command[0])), Path(command[0]).absolute().parent
     fields = document.fields
     fields["python"] = interpreter(fields.get("python"), folder)
+    fields |= job_environment.with_absolute_paths(fields, folder)
     for name in _PATHS:
         if isinstance(given := fields.get(name), str) and "://" not in given:
             fields[name] = os.path.abspath(folder / os.path.expanduser(given))

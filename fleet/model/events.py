@@ -171,6 +171,13 @@ class RankClaimed(RankEvent):
     pid: int | None = None
 
 
+@_stored_as("ImageResolved")
+class ImageResolved(RankEvent):
+    """The digest that the attempt's first node has found for the job's image. It is sent before any rank starts."""
+
+    digest: str
+
+
 @_stored_as("RankFailed")
 class RankFailed(RankEvent):
     """Sent as soon as it is known, which can be well before the process is gone."""

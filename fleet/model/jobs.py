@@ -146,6 +146,8 @@ class Job:
     tags: dict[str, str] = field(default_factory=dict)
     git: GitState | None = None
     rerun_of: str | None = None
+    image_digest: str | None = None
+    """What its image was at its first attempt, or at the start of its sweep."""
     version: int = 1
 
     @property
@@ -227,4 +229,6 @@ class Plan:
     anchor: str | None = None
     snapshot: SnapshotLocation | None = None
     """Set if the attempt's `resume_from` is a memory snapshot."""
+    image_digest: str | None = None
+    """If the job has an image and this is not set, the attempt's first node finds it out."""
     version: int = 1

@@ -10,6 +10,9 @@ from fleet.model.spec import DEFAULT
 TOPOLOGY = "topology"
 """The label that names a node's switch, or any other group of nodes with a faster network among themselves."""
 
+APPTAINER, UV, MICROMAMBA = PROGRAMS = "apptainer", "uv", "micromamba"
+NAMESPACES = "user namespaces"
+
 
 @dataclass(slots=True)
 class NodeInfo:
@@ -43,6 +46,12 @@ class NodeInfo:
     """Why each of these cards must not be given out for now."""
     snapshot_port: int = 0
     """Where other nodes read its memory snapshots. It listens only once it has had one."""
+    lacks: list[str] = field(default_factory=list)
+    """Those of `PROGRAMS` and `NAMESPACES` that it does not have."""
+    mount_roots: dict[str, bool] | None = None
+    """The folders that its operator lets jobs mount, and whether each may be written. None if they are not known."""
+    missing_paths: list[str] = field(default_factory=list)
+    """Paths that it allows, or that jobs have asked to mount, and that it does not have."""
 
     def usable(self, units: Iterable[int]) -> list[int]:
         """Take a number for each GPU, and put 0 for those that are withheld."""

@@ -82,6 +82,7 @@ class JobRecord(TypedDict):
     tags: NotRequired[dict[str, str]]
     git: NotRequired[GitRecord | None]
     rerun_of: NotRequired[str | None]
+    image_digest: NotRequired[str | None]
 
 
 class NodeRecord(TypedDict):

@@ -11,9 +11,10 @@ _ADVICE = {
     r"pyproject\.toml|[\w.-]+\.(txt|in)": (
         "a message on the queue brings no files unless its working_dir is a zip, so give one, or list the requirements"
     ),
-    r"uv\.lock|pylock(\.\w+)?\.toml": "give the file that `uv export --no-emit-project` writes",
+    r"uv\.lock": "use --uv instead",
+    r"pylock(\.\w+)?\.toml": "give the file that `uv export --no-emit-project` writes",
     r"(poetry|pdm)\.lock|Pipfile(\.lock)?": "export it as a requirements.txt, and give that",
-    r"(environment|env|conda)[\w.-]*\.ya?ml": "make that conda environment on the nodes, and give its python",
+    r"(environment|env|conda)[\w.-]*\.ya?ml": "give it to --conda instead",
     r"setup\.(py|cfg)": "list its requirements in a requirements.txt, and give that",
 }
 

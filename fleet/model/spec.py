@@ -9,9 +9,10 @@ from typing import Annotated, Any, Literal, Self
 
 from pydantic import ByteSize, Field, JsonValue, ValidationError, field_validator, model_validator
 
-from fleet.model import credentials, launchers, layout, limits, metric_names, requirement_files, resources
+from fleet.model import credentials, images, launchers, layout, limits, metric_names, requirement_files, resources
 from fleet.model.errors import FieldError, SpecError
 from fleet.model.fields import Amount, Digest, Model, Seconds, Text, Whole, dotted, explained
+from fleet.model.mounts import MOST_MOUNTS, Mount, is_within, parse_mounts
 from fleet.model.resume_drill import ResumeDrill
 
 Placement = Literal["PACK", "SPREAD", "STRICT_PACK", "STRICT_SPREAD"]
@@ -236,8 +237,10 @@ class JobSpec(Gang):
     conda: Annotated[Text, Field(min_length=1)] | None = None
     """An environment file, within the working folder."""
     image: Annotated[Text, Field(min_length=1)] | None = None
-    mount: list[Text] = []
-    """HOST_PATH:PATH. That path on the nodes appears at PATH."""
+    mount: Annotated[list[Text], Field(max_length=MOST_MOUNTS)] = []
+    """HOST_PATH:PATH, or HOST_PATH:PATH:ro. That path on the nodes appears at PATH."""
+    startup_hook: Annotated[Text, Field(min_length=1)] | None = None
+    """A shell script within the working folder, which each node sources before it starts an attempt's ranks."""
     memory_limit: Annotated[ByteSize, Field(gt=0)] | None = None
     """A rank that uses more than this, together with its children, is ended."""
     preload: list[Annotated[str, Field(pattern=r"^[^\W\d]\w*([.:][^\W\d]\w*)*$")]] = []
@@ -280,7 +283,7 @@ class JobSpec(Gang):
     def _split_arguments(cls, value: object) -> object:
         return split_command(f"_ {value}")[1:] if isinstance(value, str) else value
 
-    @field_validator("checkpoint_dir", mode="before")
+    @field_validator("checkpoint_dir", "conda", "startup_hook", mode="before")
     @classmethod
     def _path_too(cls, value: object) -> object:
         return str(value) if isinstance(value, PurePath) else value
@@ -297,6 +300,27 @@ class JobSpec(Gang):
                 "given '${FLEET_CHECKPOINT_DIR}' as the place to save"
             )
         return str(path)
+
+    @field_validator("conda", "startup_hook")
+    @classmethod
+    def _file_in_working_folder(cls, value: str | None) -> str | None:
+        if value is None:
+            return None
+        if (path := PurePosixPath(value)).is_absolute() or ".." in path.parts or value.startswith("~"):
+            raise ValueError("should be a file's path from the working folder, since it travels with the job's code")
+        return str(path)
+
+    @field_validator("image")
+    @classmethod
+    def _image_reference(cls, value: str | None) -> str | None:
+        if value is not None:
+            images.parse(value)
+        return value
+
+    @field_validator("mount")
+    @classmethod
+    def _host_path_and_path(cls, entries: list[str]) -> list[str]:
+        return list(map(str, parse_mounts(entries)))
 
     @field_validator(
         "pip", "mount", "preload", "secrets", "after", "after_any", "after_failure", "input", mode="before"
@@ -380,6 +404,42 @@ class JobSpec(Gang):
             name = min(clashes)
             raise ValueError(f"{name} is a secret, so it cannot have a value in env, which is stored with the job")
         return self
+
+    @model_validator(mode="after")
+    def _one_environment(self) -> Self:
+        if self.uv and self.conda:
+            raise ValueError("uv and conda each describe the job's whole environment, so give only one of them")
+        if self.pip and (self.uv or self.conda):
+            where = "the project with `uv add`" if self.uv else f"the pip section of {self.conda}"
+            raise ValueError(f"pip would change a locked environment; add those packages to {where}")
+        if self.python and self.conda:
+            raise ValueError(f"the job's Python comes from {self.conda}, so leave out python")
+        return self
+
+    @model_validator(mode="after")
+    def _mounts_hide_nothing(self) -> Self:
+        for target in (mount.target for mount in self.mounts if mount.in_working_folder):
+            for key in ("checkpoint_dir", "conda", "startup_hook"):
+                if (path := getattr(self, key)) and is_within(path, target):
+                    raise ValueError(f"{key} is within the mount at {target}, whose files Fleet never reads or stores")
+            for path in (str(PurePosixPath(path)) for _, path in self.inputs):
+                if is_within(path, target) or is_within(target, path):
+                    raise ValueError(f"the input at {path} and the mount at {target} overlap; give each its own folder")
+        return self
+
+    @property
+    def mounts(self) -> list[Mount]:
+        return list(map(Mount.parse, self.mount))
+
+    @property
+    def has_own_packages(self) -> bool:
+        """Whether the job runs without the packages of the worker's Python."""
+        return bool(self.image or self.uv or self.conda)
+
+    @property
+    def driver_is_outside(self) -> bool:
+        """A sweep of a command has a driver that needs none of its trials' image, locked packages or mounts."""
+        return bool(self.sweep and self.command)
 
     @property
     def inputs(self) -> list[tuple[str, str]]:

@@ -7,9 +7,13 @@ from dataclasses import KW_ONLY, dataclass, field
 from pathlib import Path
 from typing import Any, Literal
 
+from fleet.client.submission import job_environment
 from fleet.client.submission import start_from as start_points
 from fleet.client.submission.runtime_env import runtime_fields
 from fleet.model.errors import SpecError
+
+_INHERITED = ("image", "uv", "conda", "mount", "startup_hook")
+"""Unless a RunConfig sets these, they come from `fleet.init`, or from the job whose rank submits it."""
 
 
 def refuse(what: str, instead: str) -> SpecError:
@@ -167,6 +171,14 @@ class RunConfig:
     """A `Checkpoint`, a `Job`, or a job's id or name or a run's folder, which `:best` may follow."""
     checkpoint_dir: str | None = None
     """For code that saves into a folder of its own and never reports a checkpoint. See FLEET_CHECKPOINT_DIR."""
+    memory_limit: int | str | None = None
+    """Bytes, or a size such as "16GiB". A rank that uses more, together with its children, is ended."""
+    image: str | os.PathLike[str] | None = None
+    uv: bool = False
+    conda: str | os.PathLike[str] | None = None
+    mount: Sequence[str] = ()
+    """Each is HOST_PATH:PATH, or HOST_PATH:PATH:ro."""
+    startup_hook: str | os.PathLike[str] | None = None
 
     def __post_init__(self) -> None:
         refuse_filesystem(self.storage_filesystem)
@@ -185,11 +197,13 @@ class RunConfig:
         return [name for name, value in given.items() if value]
 
     def _fields(self) -> dict[str, Any]:
+        own = {each.name: getattr(self, each.name) for each in dataclasses.fields(RunConfig) if each.kw_only}
+        own |= job_environment.with_absolute_paths(own, Path.cwd())
         return {
             "name": self.name,
             "storage_path": self.storage_path and os.fspath(self.storage_path),
             "priority": self.priority,
-            **{each.name: getattr(self, each.name) for each in dataclasses.fields(RunConfig) if each.kw_only},
+            **{name: value for name, value in own.items() if value or name not in _INHERITED},
             "tags": self.tags or {},
             **runtime_fields(self.worker_runtime_env or {}, "worker_runtime_env"),
             **(self.failure_config or FailureConfig())._fields(),

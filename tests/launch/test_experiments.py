@@ -64,9 +64,9 @@ preload: [sklearn]
 def test_what_cannot_be_honoured_is_named_with_its_line_and_no_credential_is_kept():
     Path("exp.yaml").write_text(
         ENTRY
-        + """bind_mounts: [{host_path: /data, container_path: /data}]
+        + """debug: true
 environment:
-  image: {cuda: some/image}
+  registry_auth: {username: me, password: hunter22}
 checkpoint_storage: {type: s3, bucket: runs, secret_key: hunter22}
 data: {url: here, secrets: {token: hunter22}}
 searcher: {name: single, max_trials: 3}
@@ -76,8 +76,8 @@ hyperparameters: {lr: {type: log, minval: 0.001, maxval: 0.1}}
     done = cli("validate", "exp.yaml", env={**os.environ, "FLEET_REDIS_URL": "redis://127.0.0.1:9"})
     named = [line.removeprefix("[fleet] warning: exp.yaml, ").split()[1:3] for line in done.stderr.splitlines()]
     assert named == [
-        ["2:", "bind_mounts"],
-        ["4:", "environment.image"],
+        ["2:", "debug"],
+        ["4:", "environment.registry_auth"],
         ["5:", "checkpoint_storage.secret_key"],
         ["6:", "data.secrets"],
         ["7:", "searcher.max_trials"],
@@ -85,6 +85,25 @@ hyperparameters: {lr: {type: log, minval: 0.001, maxval: 0.1}}
     ]
     assert "hunter22" not in done.stdout + done.stderr
     assert json.loads(json.loads(done.stdout)["env"]["FLEET_EXPERIMENT"])["data"] == {"url": "here"}
+
+
+def test_an_experiments_image_mounts_and_hook_become_the_jobs():
+    script("", "startup-hook.sh")
+    text = (
+        ENTRY
+        + """environment: {image: {cpu: team/cpu:1, cuda: team/cuda:1}, force_pull_image: true}
+bind_mounts:
+  - {host_path: /nfs/runs, container_path: /runs}
+  - {host_path: /nfs/sets, container_path: data, read_only: true}
+checkpoint_storage: {type: directory, container_path: /runs/mine}
+"""
+    )
+    job, warnings = read(text)
+    assert (job["image"], job["startup_hook"], warnings) == ("team/cpu:1", "startup-hook.sh", ())
+    assert job["mount"] == ["/nfs/runs:/runs", "/nfs/sets:data:ro"]
+    assert job["storage_path"].rstrip("/") == "/nfs/runs/mine"
+    assert read(text, "gpus_per_worker=1")[0]["image"] == "team/cuda:1"
+    assert read(ENTRY + "environment: {image: both}")[0]["image"] == "both"
 
 
 def test_an_accuracy_is_not_minimized_by_default():

@@ -22,8 +22,10 @@ _CREDENTIALS = "credentials"
 _NAMES_SHOWN = 20
 
 
-def archive(root: Path, *, source_only: bool = False, always: Path | None = None, never: Collection[str] = ()) -> bytes:
-    """Pack a folder. `always` is sent even if it is ignored. FLEET_HOME and the folders in `never` are not sent.
+def archive(
+    root: Path, *, source_only: bool = False, always: Iterable[Path] = (), never: Collection[str] = ()
+) -> bytes:
+    """Pack a folder. Files in `always` are sent even if ignored. FLEET_HOME and the folders in `never` are not sent.
 
     It prints what it leaves out, except what the user has listed in .fleetignore or .detignore.
     """
@@ -32,8 +34,8 @@ def archive(root: Path, *, source_only: bool = False, always: Path | None = None
     walk = _Walk(root, source_only, never)
     try:
         walk.enter(str(root), Rules.at(root), set())
-        if always:
-            walk.add(str(always), always.stat().st_size)
+        for path in always:
+            walk.add(str(path), path.stat().st_size)
         packed = code.pack(root, walk.names)
     except OSError as error:
         raise SpecError(f"cannot read {error.filename}: {error.strerror}; list it in .fleetignore") from None

@@ -1,31 +1,40 @@
 """What a job that a rank submits takes from the rank's own job: its environment and its code."""
 
 import os
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
 from fleet.client import connection
 from fleet.client.driver_backend import FOLDER_VARIABLE
-from fleet.model import codec
+from fleet.model import codec, images
 from fleet.model.provenance import GitState, Provenance
 from fleet.model.spec import JobSpec
 from fleet.store.jobs import code
 
-_INHERITED = ("python", "pip", "secrets", "pool", "project")
+_INHERITED = ("python", "pip", "secrets", "pool", "project", "uv", "conda", "image", "mount", "startup_hook")
+_PACKAGES = ("python", "pip", "uv", "conda")
 
 
 def _spec() -> dict[str, Any] | None:
     if FOLDER_VARIABLE not in os.environ or connection.defaults().address or "FLEET_REDIS_URL" in os.environ:
         return None
-    return dict(connection.current().get(os.environ["FLEET_JOB_ID"])["spec"])
+    record = connection.current().get(os.environ["FLEET_JOB_ID"])
+    return with_pinned_image(record["spec"], record.get("image_digest"))
 
 
-def fields() -> dict[str, Any]:
-    """Defaults for the new job's spec. Outside a rank there are none."""
+def with_pinned_image(spec: Mapping[str, Any], digest: str | None) -> dict[str, Any]:
+    """A stored spec, changed so that another job that is made from it runs the same image."""
+    return {**spec, "image": images.pinned(spec["image"], digest)} if spec.get("image") else dict(spec)
+
+
+def fields(given: Mapping[str, Any]) -> dict[str, Any]:
+    """Defaults for the spec of a new job that has been `given` these keys. Outside a rank there are none."""
     if (spec := _spec()) is None:
         return {}
     variables = {name: value for name, value in spec["env"].items() if not name.startswith(("FLEET_", "MASTER_"))}
-    return {**{name: spec[name] for name in _INHERITED}, "env": variables}
+    replaced = _PACKAGES if any(given.get(name) for name in ("uv", "conda", "image")) else ()
+    return {**{name: spec[name] for name in _INHERITED if name in spec and name not in replaced}, "env": variables}
 
 
 def provenance() -> Provenance:

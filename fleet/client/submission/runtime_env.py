@@ -8,7 +8,12 @@ from typing import Any
 from fleet.model.errors import SpecError
 from fleet.system.requirements import requirements
 
-_FIELDS = {"env_vars": "env", "py_executable": "python", "pip": "pip", "preload": "preload", "secrets": "secrets"}
+_FIELDS = {
+    "env_vars": "env",
+    "py_executable": "python",
+    "image_uri": "image",
+    **{name: name for name in ("pip", "conda", "preload", "secrets")},
+}
 
 
 def runtime_fields(runtime_env: Mapping[str, Any], argument: str) -> dict[str, Any]:

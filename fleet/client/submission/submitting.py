@@ -15,7 +15,7 @@ from typing import Any
 from fleet.client import connection
 from fleet.client.backend import PackedJob
 from fleet.client.job import Job
-from fleet.client.submission import git_state, parent_job, start_from
+from fleet.client.submission import git_state, job_environment, parent_job, start_from
 from fleet.client.submission.runtime_env import interpreter
 from fleet.model import layers, layout
 from fleet.model.errors import SpecError
@@ -59,11 +59,19 @@ def check_script(spec: JobSpec, folder: Path) -> Path | None:
     if _has_stored_code(spec) or not spec.command or (position := layers.script_position(spec.command)) is None:
         return None
     name = spec.command[position]
+    if job_environment.is_on_the_nodes(spec, folder, name):
+        return None
     script = Path(os.path.abspath(folder / name))
     if not script.is_file():
         where = "" if os.path.isabs(name) else f" in {folder}"
         raise SpecError(f"there is no script {name}{where}; check the path")
     return script
+
+
+def check_environment(spec: JobSpec, folder: Path) -> None:
+    """Require the files that the job's environment is built from. Those in stored code are looked for on the nodes."""
+    if not _has_stored_code(spec):
+        job_environment.files(spec, folder)
 
 
 def _has_stored_code(spec: JobSpec) -> bool:
@@ -101,7 +109,8 @@ def _pack_folder(spec: JobSpec, folder: Path, always_send: bool, never: Collecti
     git = git_state.Inquiry(source, in_place=in_place)
     assert spec.command
     command, program = spec.command, spec.command[0]
-    if local and program not in ("python", "python3") and not (spec.pip or spec.python):
+    has_own_programs = spec.pip or spec.python or spec.has_own_packages or spec.mount or spec.startup_hook
+    if local and program not in ("python", "python3") and not has_own_programs:
         found = shutil.which(folder / program if "/" in program else program, path=spec.env.get("PATH"))
         if found is None:
             raise SpecError(
@@ -109,6 +118,7 @@ def _pack_folder(spec: JobSpec, folder: Path, always_send: bool, never: Collecti
                 "the command; for one, write sh -c '...'"
             )
     if in_place:
+        check_environment(spec, folder)
         spec = spec.model_copy(update={"working_dir": str(folder)})
         return PackedJob(spec, {}, _import_path(None), provenance=git.result())
     from fleet.client.submission import packing
@@ -121,9 +131,15 @@ def _pack_folder(spec: JobSpec, folder: Path, always_send: bool, never: Collecti
         position = layers.script_position(command)
         assert position
         command = [*command[:position], str(script.relative_to(folder)), *command[position + 1 :]]
-    code = packing.archive(folder, always=script, never=never)
+    always = [*job_environment.files(spec, folder), *([script] if script else [])]
+    code = packing.archive(folder, always=always, never=[*never, *_mount_points(spec)])
     spec = spec.model_copy(update={"command": command, "working_dir": None})
     return PackedJob(spec, {"code": code}, _import_path(None if local else folder), provenance=git.result())
+
+
+def _mount_points(spec: JobSpec) -> list[str]:
+    """The job would not see what is in these folders here, which is often a local copy of the data."""
+    return [mount.target for mount in spec.mounts if mount.in_working_folder]
 
 
 def pack_function(
@@ -138,16 +154,6 @@ def pack_function(
     local = connection.current().info().local
     blobs = {"function": function, **({"callbacks": callbacks} if callbacks else {})}
     chosen, folder = connection.defaults().working_dir, None
-    root = Path(chosen) if chosen else _source_root()
-    in_place = local and not (chosen or fields.get("input"))
-    git = git_state.Inquiry(root, source_only=not chosen, in_place=in_place)
-    if in_place:
-        folder, import_path = os.getcwd(), _import_path(None)
-    else:
-        from fleet.client.submission import packing
-
-        blobs["code"] = packing.archive(root, source_only=not chosen)
-        import_path = _import_path(root)
     entry = Function(
         blob=digest(function),
         python="{}.{}".format(*sys.version_info),
@@ -155,9 +161,22 @@ def pack_function(
         gated=gated,
         fresh=fresh,
         torch=torch,
-        import_path=import_path,
     )
-    spec = _merge({**fields, "function": entry}).model_copy(update={"working_dir": folder})
+    spec = _merge({**fields, "function": entry})
+    is_project = bool(spec.uv or spec.conda or spec.startup_hook)  # Its files are not all Python source.
+    root = Path(chosen) if chosen else Path.cwd() if is_project else _source_root()
+    source_only, always = not (chosen or is_project), job_environment.files(spec, root)
+    in_place = local and not (chosen or fields.get("input"))
+    git = git_state.Inquiry(root, source_only=source_only, in_place=in_place)
+    if in_place:
+        folder, import_path = os.getcwd(), _import_path(None)
+    else:
+        from fleet.client.submission import packing
+
+        blobs["code"] = packing.archive(root, source_only=source_only, always=always, never=_mount_points(spec))
+        import_path = _import_path(root)
+    entry = entry.model_copy(update={"import_path": import_path})
+    spec = spec.model_copy(update={"function": entry, "working_dir": folder})
     return PackedJob(spec, blobs, import_path, provenance=git.result())
 
 
@@ -189,7 +208,7 @@ def merge_options(fields: Mapping[str, Any], options: Mapping[str, Any]) -> dict
 def _merge(fields: Mapping[str, Any]) -> JobSpec:
     """Parse the fields into a spec, filling in the defaults that `fleet.init` set, and those of a rank's job."""
     defaults = connection.defaults()
-    inherited = merge_options(parent_job.fields(), defaults.fields)
+    inherited = merge_options(parent_job.fields({**defaults.fields, **fields}), defaults.fields)
     merged = merge_options({**inherited, "working_dir": None if fields.get("code") else defaults.working_dir}, fields)
     return parse_fields(merged, given=merged.keys())
 
@@ -201,6 +220,7 @@ def parse_fields(fields: Mapping[str, Any], given: Collection[str]) -> JobSpec:
         merged["python"] = interpreter(merged["python"], Path.cwd())
     if "pip" in merged and not layout.is_archive(str(merged.get("working_dir"))):
         merged["pip"] = requirements(merged["pip"], Path.cwd())
+    merged |= job_environment.with_absolute_paths(merged, Path.cwd())
     if "start_from" in merged:
         merged["start_from"] = start_from.normalize(merged["start_from"], Path.cwd())
     for name in ("working_dir", "storage_path"):

@@ -4,6 +4,7 @@ import operator
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
 
+from fleet.core.scheduler.node_needs import NodeNeeds
 from fleet.model import features, limits, resources
 from fleet.model.attempts import Rank
 from fleet.model.nodes import Node, NodeInfo
@@ -99,11 +100,12 @@ class Offer:
 
 
 class Demand:
-    """The resources, labels and features that a gang needs. An elastic gang is measured at its smallest size."""
+    """All that a gang needs of its nodes. An elastic gang is measured at its smallest size."""
 
-    def __init__(self, gang: Gang, more_features: Iterable[str] = ()) -> None:
+    def __init__(self, gang: Gang, more_features: Iterable[str] = (), needs: NodeNeeds | None = None) -> None:
         self.features = frozenset(more_features) | (features.required(gang) if isinstance(gang, JobSpec) else set())
-        self.gang, self.shape = gang, repr((_SHAPE(gang), sorted(self.features)))
+        self.needs = needs or (NodeNeeds.of(gang) if isinstance(gang, JobSpec) else NodeNeeds())
+        self.gang, self.shape = gang, repr((_SHAPE(gang), sorted(self.features), self.needs))
         self.bundle, *self.helpers = gang.bundles(1)
         self.min_ranks, self.max_ranks = gang.min_workers or gang.workers, gang.workers
         self.total = self.total_for(self.min_ranks)
@@ -111,7 +113,7 @@ class Demand:
         """The resource in which its size is compared with shares, quotas and other jobs."""
 
     def at_least(self, workers: int) -> "Demand":
-        return Demand(self.gang.model_copy(update={"min_workers": workers}), self.features)
+        return Demand(self.gang.model_copy(update={"min_workers": workers}), self.features, self.needs)
 
     def round_down(self, workers: int) -> int:
         """The largest size that the gang can have, up to this one."""
@@ -124,7 +126,9 @@ class Demand:
         return total
 
     def selects(self, info: NodeInfo) -> bool:
-        return self.gang.label_selector.items() <= info.labels.items() and self.features.issubset(info.features)
+        """Whether the node could run the job, given the resources. Every decision asks this, and nothing else."""
+        has_labels = self.gang.label_selector.items() <= info.labels.items()
+        return has_labels and self.features.issubset(info.features) and self.needs.obstacle(info) is None
 
     def stretched(self, free: FreeResources) -> FreeResources:
         if free.stretch is None or (extra := self.total.get(CPU, 0) - free.stretch) <= 0:

@@ -15,7 +15,7 @@ from fleet.model.resources import Resources
 
 @dataclass(eq=False)
 class NodeType:
-    """Nodes with the same resources, labels and features."""
+    """Nodes with the same resources, labels, features, programs and mounts."""
 
     info: NodeInfo
     empty: FreeResources
@@ -204,7 +204,8 @@ def could_ever_hold(nodes: Iterable[Node], pool: str, demand: Demand) -> bool:
 
 def _type_key(info: NodeInfo) -> tuple[Any, ...]:
     offer = tuple(sorted(info.resources.items())), tuple(sorted(info.labels.items()))
-    return *offer, len(info.gpus), len(info.withheld_gpus), info.stretch, tuple(sorted(info.features))
+    environments = repr((info.lacks, info.mount_roots, info.missing_paths))
+    return *offer, len(info.gpus), len(info.withheld_gpus), info.stretch, tuple(sorted(info.features)), environments
 
 
 def _remove(names: list[str], name: str) -> None:

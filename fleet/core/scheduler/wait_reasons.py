@@ -55,6 +55,8 @@ def unplaceable(state: State, group: JobGroup, job: Job, pool: Pool) -> Wait:
     lacking = (each for each in pool.nodes.node_types.values() if group.demand.features - {*each.info.features})
     if older := sorted(name for each in lacking for name in each.names):
         reason += f", of which {wording.listed(older)} must be upgraded to run it"
+    node_types = pool.nodes.node_types.values()
+    reason += wording.describe_obstacles((group.demand.needs.obstacle(each.info), each.names) for each in node_types)
     if withheld := sum(len(each.info.withheld_gpus) * len(each.names) for each in pool.nodes.node_types.values()):
         reason += f", with {wording.count(withheld, 'GPU')} withheld (see `fleet nodes`)"
     if closed := sorted(name for name in index.of(state).closing if state.nodes[name].info.pool == pool.name):

@@ -12,6 +12,7 @@ from fleet.model.fields import Model, Text, Whole, dotted, explained, unknown_ke
 M = TypeVar("M", bound=Model)
 Count = Annotated[Whole, Field(ge=1)]
 Natural = Annotated[Whole, Field(ge=0)]
+Device = Literal["cpu", "cuda", "gpu", "rocm"]
 Warnings = list[tuple[Keys, str]]
 
 UNITS = ("batches", "epochs", "records")
@@ -28,14 +29,13 @@ def _one_unit(value: object) -> object:
 Period = Annotated[dict[str, Natural], BeforeValidator(_one_unit)]
 Length = Annotated[dict[str, Count], BeforeValidator(_one_unit)]
 
-_CONTAINER = "jobs run in no container"
+_CONTAINER = "a job's container has the node's own network, devices, shared memory and user"
 _CREDENTIAL = "it is not stored with the job; the nodes and you use the AWS_* variables"
 _FUSION = "it tunes Horovod under a Trial, and Trials run on DDP"
 _NO_EQUIVALENT = "Fleet has nothing of the kind"
 
 UNSUPPORTED: dict[str, dict[str, str]] = {
     "": {
-        "bind_mounts": f"{_CONTAINER}, so use the host's paths",
         "data_layer": "read data with a DataLoader or fleet.data",
         "debug": "set TORCH_DISTRIBUTED_DEBUG or NCCL_DEBUG in the environment",
         **dict.fromkeys(("integrations", "internal", "labels", "security"), _NO_EQUIVALENT),
@@ -48,16 +48,15 @@ UNSUPPORTED: dict[str, dict[str, str]] = {
     },
     "checkpoint_storage": {
         **dict.fromkeys(("access_key", "secret_key", "endpoint_url"), _CREDENTIAL),
-        **dict.fromkeys(("propagation", "checkpoint_path", "tensorboard_path"), _CONTAINER),
+        **dict.fromkeys(("propagation", "checkpoint_path", "tensorboard_path"), "the node stores checkpoints"),
         **dict.fromkeys(
             ("account_url", "connection_string", "container", "credential", "hdfs_path", "hdfs_url", "user"),
             "checkpoints go to a folder or to S3",
         ),
     },
     "environment": {
-        "image": f"{_CONTAINER}; use pip or python for the job's packages",
-        **dict.fromkeys(("add_capabilities", "drop_capabilities", "force_pull_image", "registry_auth"), _CONTAINER),
-        **dict.fromkeys(("pod_spec", "ports", "proxy_ports"), _CONTAINER),
+        "registry_auth": "it would be stored with the job; list APPTAINER_DOCKER_USERNAME and _PASSWORD in `secrets`",
+        **dict.fromkeys(("add_capabilities", "drop_capabilities", "pod_spec", "ports", "proxy_ports"), _CONTAINER),
     },
     "optimizations": {
         **dict.fromkeys(("auto_tune_tensor_fusion", "tensor_fusion_cycle_time", "tensor_fusion_threshold"), _FUSION),
@@ -125,16 +124,24 @@ class Storage(Model):
         return self
 
 
+class BindMount(Model):
+    host_path: Text
+    container_path: Text
+    read_only: bool = False
+    propagation: Literal["private", "rprivate", "slave", "rslave", "shared", "rshared"] = "rprivate"
+
+
 class Environment(Model):
-    environment_variables: dict[Literal["cpu", "cuda", "gpu", "rocm"], list[Text]] = {}
+    environment_variables: dict[Device, list[Text]] = {}
+    image: dict[Device, Text | None] = {}
+    force_pull_image: bool = False
+    """Every job asks the registry what its tag now names, so this changes nothing."""
 
     @model_validator(mode="before")
     @classmethod
     def _for_any_device(cls, given: Any) -> Any:
-        listed = given.get("environment_variables")
-        return (
-            {**given, "environment_variables": {"cpu": listed, "cuda": listed}} if isinstance(listed, list) else given
-        )
+        shared = [name for name in ("environment_variables", "image") if isinstance(given.get(name), list | str)]
+        return {**given, **{name: {"cpu": given[name], "cuda": given[name]} for name in shared}}
 
 
 class Optimizations(Model):
@@ -169,6 +176,7 @@ class Config(Model):
     scheduling_unit: Count = 100
     records_per_epoch: Natural = 0
     environment: Environment = Environment()
+    bind_mounts: list[BindMount] = []
     optimizations: Optimizations = Optimizations()
     profiling: Profiling = Profiling()
     reproducibility: Reproducibility = Reproducibility()

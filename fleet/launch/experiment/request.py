@@ -12,6 +12,7 @@ from pathlib import Path
 from typing import Any
 
 from fleet.client import connection, views
+from fleet.client.submission import job_environment
 from fleet.client.submission.submitting import merge_options
 from fleet.launch import info
 from fleet.launch.documents import Document, typed
@@ -37,7 +38,14 @@ _LOOP_KEYS = (
 )
 _DECISIVE_KEYS = {"data", "hyperparameters", "searcher", "optimizations", "records_per_epoch", "reproducibility"}
 """A change to any of these makes a named run another run."""
-_SAME_LINE = {"command": ("entrypoint",), "env": ("environment",), "workers": ("resources", "slots_per_trial")}
+_SAME_LINE = {
+    "command": ("entrypoint",),
+    "env": ("environment",),
+    "image": ("environment", "image"),
+    "mount": ("bind_mounts",),
+    "workers": ("resources", "slots_per_trial"),
+}
+_HOOK = "startup-hook.sh"
 
 
 class Experiment:
@@ -83,6 +91,7 @@ class Experiment:
                 "max_failures": config.max_restarts,
                 "env": self._variables(seed, gpus=uses_gpus),
                 **gang,
+                **self._container(unhonoured, gpus=uses_gpus, submitting=submitting),
                 **self._checkpoints(unhonoured, submitting=submitting),
                 **({"sweep": sweep} if sweep else {"params": _one_draw(space, seed)}),
             }
@@ -95,8 +104,6 @@ class Experiment:
             notes.append((("profiling", "enabled"), "profiling.enabled is off, but every job has a profile"))
         if config.optimizations.mixed_precision in ("O2", "O3"):
             notes.append((("optimizations", "mixed_precision"), "optimizations.mixed_precision is taken as O1"))
-        if (self._folder / "startup-hook.sh").is_file():
-            notes.append(((), "startup-hook.sh is not run; list the job's packages under pip"))
         messages = [*((keys, f"{dotted(keys)} is not honoured: {why}") for keys, why in unhonoured), *notes]
         messages.sort(key=lambda item: self._document.lines.get(item[0], 0))
         warnings = tuple(self._document.where(keys) + text for keys, text in messages)
@@ -159,6 +166,30 @@ class Experiment:
             self._notes.append((("resources",), text))
         return any(node["resources"].get(resources.GPU) for node in nodes)
 
+    def _container(self, unhonoured: configs.Warnings, *, gpus: bool, submitting: bool) -> dict[str, Any]:
+        config, by_device = self._config, self._config.environment.image
+        for_gpus = by_device.get("cuda") or by_device.get("gpu")
+        image = for_gpus if gpus else by_device.get("cpu") or (None if submitting else for_gpus)
+        if any(by_device.values()) and not image and "image" not in self._own:
+            unhonoured.append((("environment", "image"), f"it names none for {'cuda' if gpus else 'cpu'} slots"))
+        if any(each.propagation.endswith("shared") for each in config.bind_mounts):
+            self._notes.append((("bind_mounts",), "bind_mounts: what a job mounts itself never reaches the node"))
+        fields = {
+            "image": image,
+            "mount": [f"{m.host_path}:{m.container_path}:{'ro' if m.read_only else 'rw'}" for m in config.bind_mounts],
+            "startup_hook": _HOOK
+            if Path(self._folder, str(self._own.get("working_dir", "")), _HOOK).is_file()
+            else None,
+        }
+        return fields | job_environment.with_absolute_paths(fields, self._folder)
+
+    def _on_host(self, path: str) -> str:
+        """Where the nodes have a path that the container may get through a mount."""
+        for mount in self._config.bind_mounts:
+            if Path(path).is_relative_to(mount.container_path):
+                return str(mount.host_path / Path(path).relative_to(mount.container_path))
+        return path
+
     def _variables(self, seed: int | None, *, gpus: bool) -> dict[str, str]:
         keys, by_device = ("environment", "environment_variables"), self._config.environment.environment_variables
         variables = {}
@@ -192,7 +223,7 @@ class Experiment:
         elif storage.type == "shared_fs":
             path = os.path.join(self._folder, storage.host_path or "", storage.storage_path or "")
         elif storage.type == "directory":
-            path = os.path.join(self._folder, storage.container_path or "")
+            path = os.path.join(self._folder, self._on_host(storage.container_path or ""))
         else:
             if storage.type:
                 unhonoured.append((("checkpoint_storage", "type"), "checkpoints go to the fleet's own storage instead"))
