@@ -17,6 +17,9 @@ RUN apt-get update \
     && apt-get install -y --no-install-recommends curl gcc g++ libibverbs1 ibverbs-providers ibverbs-utils \
     && rm -r /var/lib/apt/lists
 
+# For jobs that bring a uv.lock.
+RUN pip install "uv==0.14.0"
+
 COPY pyproject.toml README.md /tmp/source/
 COPY fleet /tmp/source/fleet
 COPY workers /tmp/source/workers

@@ -25,6 +25,7 @@ from fleet.store.objects.transfers import Transfer
 from fleet.store.redis import keys
 from workers.attempt import failures
 from workers.attempt.peer_messages import PeerMessages
+from workers.environments.views import View
 from workers.errors import NodeError, SetupError, printable
 from workers.node.context import Node
 from workers.node.secrets import Redactor
@@ -52,6 +53,8 @@ class AttemptContext:
         self.folder = node.folder / "attempts" / _with_generation(self.token, plan.attempt.generation)
         self.log = structlog.get_logger().bind(job=self.job_id, attempt=self.number)
         self.redactor = Redactor()
+        self.view = View()
+        """The files that the attempt's processes see, once it has been prepared."""
         self.peer_messages = PeerMessages(node, self.token, self.world_size, self.start)
         self.adopt(plan)
         self.closed = False

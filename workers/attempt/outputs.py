@@ -20,6 +20,7 @@ from fleet.system import files, key_files, terminal
 from workers.attempt.context import AttemptContext
 from workers.checkpoints import file_kinds, folders
 from workers.checkpoints.folders import Entry, Listing
+from workers.environments import mounts
 
 _DRIVER_NODE_RANK = 999_999
 _abridge = functools.partial(terminal.abbreviate, most=5)
@@ -52,6 +53,11 @@ class Outputs:
         if whole is None and ctx.number > 1 and not (ctx.is_driver or ctx.plan.attempt.no_earlier_outputs):
             outputs.Outputs(open_storage(ctx.plan.home), ctx.job_id).restore(self._folder, ctx.node_rank, held)
         self._before = whole or self._scan()
+
+    def disregard_changes(self) -> None:
+        """Take the folder as it now is for what the ranks start with, so that mount points are no outputs."""
+        if self._folder.is_relative_to(self._ctx.folder):
+            self._before = self._scan()
 
     def keep(self, reported: Mapping[str, int]) -> None:
         """Store the changes. `reported` maps the real path of each reported checkpoint folder to its report's time."""
@@ -113,7 +119,8 @@ class Outputs:
 
     def _followed(self, name: str, entry: Entry) -> Entry:
         """Follow a link to a file that the job wrote elsewhere, since that file would be lost with the node."""
-        if entry.link and folders.leads_outside(name, entry.link):
+        is_outside = entry.link and folders.leads_outside(name, entry.link)
+        if is_outside and not mounts.is_mounted(self._ctx, self._folder / name):
             target = folders.follow(self._folder / name)
             if target and target.modified_ns >= self._began_ns:
                 return target

@@ -1,6 +1,7 @@
 """Prepares what an attempt's ranks need on a node: files, interpreter, variables, snapshots and rendezvous."""
 
 import asyncio
+import contextlib
 import functools
 from dataclasses import dataclass, replace
 
@@ -41,6 +42,8 @@ class Preparation:
         self._files: asyncio.Task[Prepared] | None = None
         self.snapshots: Snapshots | None = None
         self._drill: Drill | None = None
+        self._held = contextlib.ExitStack()
+        """The attempt's use of its image and its container."""
 
     def cancel(self) -> None:
         if self._files:
@@ -49,6 +52,7 @@ class Preparation:
     async def close(self) -> None:
         if self._files:
             await asyncio.wait([self._files])
+        self._held.close()
         for rendezvous in self._rendezvous:
             rendezvous.close()
         if self._drill:
@@ -77,7 +81,8 @@ class Preparation:
         ctx, workspace = self._ctx, self._workspace
         await ctx.store(workspace.prepare)
         await workspace.checkpoint_dir.put_in_place()
-        runtime = await runtimes.prepare(ctx, environment.for_job(ctx))
+        runtime = await runtimes.prepare(ctx, workspace, environment.for_job(ctx), self._held)
+        ctx.view = runtime.view
         variables = {**runtime.environment, "FLEET_CHECKPOINT_DIR": str(workspace.checkpoint_dir.path)}
         variables.pop("FLEET_PREVIOUS", None)  # On the local fleet, a job that another submits has its variables.
         variables["PWD"] = ctx.spec.env.get("PWD", str(workspace.folder))
@@ -85,7 +90,7 @@ class Preparation:
             variables["FLEET_PREVIOUS"] = str(workspace.previous)
         if ctx.spec.trial:
             variables["TUNE_ORIG_WORKING_DIR"] = ctx.spec.working_dir or str(workspace.source)
-        variables |= {name: program.expand(variables[name], variables) for name in ctx.spec.env}
+        variables |= {name: program.expand(variables[name], variables) for name in ctx.spec.env if name in variables}
         resuming = await self._resume_arguments(variables)
         resolve = functools.partial(
             program.resolve, ctx, runtime, workspace.source, variables, workspace.function, resuming
@@ -97,9 +102,11 @@ class Preparation:
             resolved = program.with_python_path(resolved, variables, workspace.source)
             why = program.must_be_fresh(ctx, resolved, variables, runtime)
             if why is None and (warm := await runtimes.server(ctx, runtime)):
-                why = warm.unsafe or program.shadowed(resolved, warm)
+                why = warm.unsafe or program.shadowed(ctx, resolved, warm)
                 if why and resolved.bare:
                     resolved = program.Program(resolved.bare)
+            elif why is None and runtime.own_server and ctx.spec.has_own_packages:
+                why = "a fork server does not start in the job's environment"
             if why:
                 warm = None
                 who = "trials" if ctx.is_driver else "ranks"
@@ -189,6 +196,8 @@ class Preparation:
             request |= {"python": chosen.python, "threads": environment.threads(variables)}
         else:
             request["exec"] = chosen.command
+        if view := ctx.view.described(joined=prepared.warm is not None):
+            request["view"] = view
         visible = environment.visible_gpus(ctx, rank)
         cards = [(other.node, card) for other in ctx.plan.attempt.ranks for card in other.gpus]
         generation, is_resuming = ctx.plan.attempt.generation_of(rank), ctx.plan.attempt.resume_from is not None

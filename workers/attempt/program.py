@@ -3,7 +3,6 @@
 import json
 import os
 import re
-import shutil
 import sys
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -35,7 +34,7 @@ def resolve(
     ctx: AttemptContext, runtime: Runtime, folder: Path, environment: dict[str, str], blob: Path, resuming: list[str]
 ) -> Program:
     """`resuming` holds further arguments for the command."""
-    spec, python = ctx.spec, runtime.python
+    spec, python, view = ctx.spec, runtime.python, runtime.view
     if spec.sweep:
         if spec.sweep.python:
             _check_version(ctx, runtime, spec.sweep.python)
@@ -56,26 +55,35 @@ def resolve(
         return Program(entry_point(python, "rank", json.dumps(request)), request if runtime.forks else None)
     assert spec.command
     head, *arguments = *(expand(word, environment) for word in spec.command), *resuming
+    if runtime.lack and spec.has_own_packages and (line := layers.within([head, *arguments])):
+        if line.trial or (spec.image and "fleet.launch.torch_distributed" not in arguments[:3]):
+            what = "a Trial" if line.trial else "this launch layer"
+            raise SetupError(f"{what} needs fleet-train, which the job's Python cannot run, since {runtime.lack}")
+        if "fleet.launch.torch_distributed" in arguments[:3]:  # The ranks have torchrun's variables already.
+            head, *arguments = line.command
     if head in ("python", "python3"):
         head = python
-    found = shutil.which(folder / head if "/" in head else head, path=environment.get("PATH"))
+    found = view.which(folder / head if "/" in head else head, environment.get("PATH"))
     if found is None:
         raise SetupError(
-            f"cannot run {head}: there is no such executable on {ctx.node.name}",
-            local=not _is_sent(ctx, folder / head if "/" in head else None),
+            f"cannot run {head}: there is no such executable {view.where(ctx.node.name)}",
+            local=not (spec.image or _is_sent(ctx, folder / head if "/" in head else None)),
         )
     if layers.within(command := [head, *arguments]) and (position := layers.script_position(command)):
         _require(ctx, folder / command[position])
-    parsed = interpreter.parse(arguments, folder) if interpreter.is_same(str(found), python) else None
-    if parsed and not runtime.has_fleet and parsed["kind"] == "module" and parsed["target"].startswith("fleet.launch."):
+    parsed = interpreter.parse(arguments, folder) if view.is_same_python(found, python) else None
+    if parsed and runtime.lack and parsed["kind"] == "module" and parsed["target"].startswith("fleet.launch."):
         # The launch layer runs in the worker's interpreter, without the job's files, and starts the job's.
         return Program(entry_point(sys.executable, "rank", json.dumps({**parsed, "path": [], "job_python": python})))
     if parsed is None or not runtime.forks:
         return Program(command)
     if parsed["kind"] == "script":
+        if view.on_node(parsed["target"]).is_dir():
+            return Program(command)
         _require(ctx, Path(parsed["target"]))
+        parsed["path"] = [os.path.dirname(view.real(parsed["target"]))]
     encoded = json.dumps(parsed)
-    fits = len(encoded) < 100 * limits.KIB  # Linux limits one argument to 128 KiB.
+    fits = not runtime.lack and len(encoded) < 100 * limits.KIB  # Linux limits one argument to 128 KiB.
     return Program(entry_point(head, "rank", encoded) if fits else command, parsed, command)
 
 
@@ -112,14 +120,18 @@ def must_be_fresh(ctx: AttemptContext, program: Program, environment: dict[str, 
     for name in interpreter.changed_startup_variables(servers, environment):
         if name not in _SET_AFTER_FORK:
             return f"{name} differs from the worker's, and is read when Python or torch starts"
+    if program.python["kind"] == "script":
+        return interpreter.why_needs_fresh_start(
+            {**program.python, "target": ctx.view.on_node(program.python["target"])}
+        )
     return interpreter.why_needs_fresh_start(program.python)
 
 
-def shadowed(program: Program, warm: ForkServer) -> str | None:
+def shadowed(ctx: AttemptContext, program: Program, warm: ForkServer) -> str | None:
     """Return why a fork would ignore one of the user's files, if it would."""
     assert program.python
     assert warm.modules
-    entry = interpreter.shadowed(program.python["path"], warm.modules)
+    entry = interpreter.shadowed((str(ctx.view.on_node(path)) for path in program.python["path"]), warm.modules)
     return f"{entry} has the name of a module that the warm server has imported" if entry else None
 
 
@@ -129,7 +141,7 @@ def _is_sent(ctx: AttemptContext, path: Path | None) -> bool:
 
 
 def _require(ctx: AttemptContext, script: Path) -> None:
-    if not script.exists():
+    if not ctx.view.on_node(script).exists():
         is_sent = _is_sent(ctx, script)
         advice = (
             "check its path in the job's code" if is_sent and ctx.spec.code else "send the code, or set working_dir"

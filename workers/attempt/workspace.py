@@ -29,8 +29,8 @@ class Workspace:
     def __init__(self, ctx: AttemptContext) -> None:
         self._ctx = ctx
         spec, resume_from = ctx.spec, ctx.plan.attempt.resume_from
-        self._private = bool(spec.code or spec.trial or not spec.working_dir)
-        self.folder = ctx.folder / "work" if self._private else Path(spec.working_dir or "")
+        self.is_private = bool(spec.code or spec.trial or not spec.working_dir)
+        self.folder = ctx.folder / "work" if self.is_private else Path(spec.working_dir or "")
         # A trial's function starts in an empty folder, so its code need not be copied, nor compiled, for each trial.
         self._shared = spec.code if spec.trial and spec.function else None
         self.source = ctx.node.code_cache.path(self._shared) if self._shared else self.folder
@@ -39,7 +39,7 @@ class Workspace:
         self._has_outputs = False
         self.function = ctx.folder / "function.pkl"
         self.previous = ctx.folder / "previous.json"
-        self.checkpoint_dir = CheckpointDir(ctx, self.folder, private=self._private)
+        self.checkpoint_dir = CheckpointDir(ctx, self.folder, private=self.is_private)
         self.origin = None if ctx.is_driver else resume_from.path if resume_from else spec.start_from
         if resume_from and ctx.joined_late:  # A replacement gets its state from its peers.
             self.origin = resume_from = None
@@ -75,15 +75,15 @@ class Workspace:
             storage.check(open_storage(ctx.plan.root))
             ctx.node.checked_storage.add(spec.storage_path)
         if self._shared and not self._acquired:
-            ctx.node.code_cache.acquire(self._shared, self._unpack)
+            ctx.node.code_cache.acquire(self._shared, self.unpack)
             self._acquired = True
         elif spec.code and not (self._shared or self._inherited):
-            self._unpack(self.folder)
+            self.unpack(self.folder)
         if spec.previous:
             self._blob(spec.previous, self.previous)
         if text := params.as_json(spec):
             environment.params_file(ctx).write_text(text)
-        if self._private:
+        if self.is_private:
             if spec.input and not (ctx.is_driver or self._inherited):
                 inputs.fetch(ctx, self.folder)
             self.outputs.restore(*self._inherited or (None, None))
@@ -118,7 +118,7 @@ class Workspace:
         if self._shared and self._acquired:
             self._ctx.node.code_cache.release(self._shared)
 
-    def _unpack(self, target: Path) -> None:
+    def unpack(self, target: Path) -> None:
         assert self._ctx.spec.code
         archive = self._ctx.folder / "code.zip"
         try:

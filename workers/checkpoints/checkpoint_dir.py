@@ -18,6 +18,7 @@ from workers.checkpoints import file_kinds, folders
 from workers.checkpoints.folder_claims import FolderClaim
 from workers.checkpoints.folders import Entry, Listing
 from workers.checkpoints.resume_args import ResumeArgs
+from workers.environments import mounts
 
 MARKER = ".fleet-ready"
 """A script creates this file when its save is complete. The worker removes the file once it has copied the save."""
@@ -112,6 +113,8 @@ class CheckpointDir:
         if self.is_user_folder and listing.entries != self._last_seen:
             self._last_seen = listing.entries
             self._claim.renew()
+        for mount in self._ctx.spec.mounts:
+            listing.entries.pop(os.path.relpath(self._working_folder / mount.target, self.path), None)
         listing.entries = folders.changed(listing.entries, found.entries)
         listing.folders = {name: time_ns for name, time_ns in listing.folders.items() if name not in found.folders}
         return listing
@@ -161,6 +164,8 @@ class CheckpointDir:
         for name, entry in list(listing.entries.items()):
             if name == MARKER or files.PARTIAL in name or (source and name.endswith(_SOURCE_SUFFIXES)):
                 del listing.entries[name]
+            elif entry.link and self._ctx.spec.mount and mounts.is_mounted(self._ctx, self.path / name):
+                continue  # Only the link is saved.
             elif file_kinds.is_outside_link(name, entry):  # The file would be lost with this node, so it is saved.
                 listing.entries[name] = folders.follow(self.path / name) or entry
         return listing

@@ -2,7 +2,8 @@
 
 A node runs a warm one that has imported torch, and a plain one that starts any other command. With its first sweep it
 adds a lean one for drivers and for trials without torch, whose forks cost a third as much. None may touch CUDA or
-threads, since a fork would inherit them broken.
+threads, since a fork would inherit them broken. A bare one runs in a job's own Python, from 3.10 on, where Fleet's
+library cannot.
 """
 
 import contextlib
@@ -20,10 +21,12 @@ import threading
 from typing import Any, NoReturn
 
 from fleet.system import processes
+from workers.child import namespaces
 
 _COMMON = ("numpy.random", "cloudpickle", "fleet.tune", "workers.child.rank")
 _PRELOAD = {
     "plain": (),
+    "bare": ("torch", "torch._dynamo", "workers.child.bare_rank"),
     "lean": (*_COMMON, "fleet.tune.runtime.driver_process"),
     # torch._dynamo is imported by every optimizer and by DDP, and takes almost as long as torch itself.
     "warm": (
@@ -51,6 +54,7 @@ def main() -> None:
     control, kind = socket.socket(fileno=os.dup(int(sys.argv[1]))), sys.argv[-1]
     os.close(int(sys.argv[1]))
     processes.adopt_orphans()
+    runner = "workers.child.bare_rank" if kind == "bare" else "workers.child.rank"
     if _PRELOAD[kind]:
         gc.disable()
         for name in _PRELOAD[kind]:
@@ -58,17 +62,15 @@ def main() -> None:
         _preload(control, sys.argv[2:-1])
         if kind == "warm":
             _preload_s3()
-        sys.modules["workers.child.rank"].prepare_forks()
+        sys.modules[runner].prepare_forks()
         # Frozen objects are never visited by a rank's collector, so their pages stay shared.
         gc.freeze()
         gc.enable()
     _BORN_WITH.update(os.environ)
-    request = _Server(control, keeps_spares=kind == "warm").serve()
+    request = _Server(control, keeps_spares=kind in ("warm", "bare")).serve()
     if "exec" in request:
         _exec(request["exec"])
-    from workers.child import rank
-
-    rank.run_forked(request)
+    sys.modules[runner].run_forked(request)
 
 
 def _preload_s3() -> None:
@@ -202,7 +204,7 @@ def _usage(used: Any) -> dict[str, float]:
 
 def send_order(channel: socket.socket, request: dict[str, Any], descriptors: list[int]) -> None:
     body = json.dumps(request).encode()
-    socket.send_fds(channel, [len(body).to_bytes(4)], descriptors)
+    socket.send_fds(channel, [len(body).to_bytes(4, "big")], descriptors)
     channel.sendall(body)
 
 
@@ -224,8 +226,18 @@ def _become(request: dict[str, Any], descriptors: list[int]) -> dict[str, Any]:
         del os.environ[name]
     for name, value in wanted.items() - _BORN_WITH.items():
         os.environ[name] = value
+    if view := request.get("view"):
+        _enter(view)
     os.chdir(request["folder"])
     return request
+
+
+def _enter(view: dict[str, Any]) -> None:
+    try:
+        namespaces.enter(view)
+    except OSError as error:
+        os.write(2, os.fsencode(f"cannot enter the job's container or make its mounts: {error}\n"))
+        os._exit(126)
 
 
 def _exec(command: list[str]) -> NoReturn:
@@ -246,7 +258,7 @@ def _top_level_modules() -> dict[str, str]:
 
 def _receive(control: socket.socket) -> _Order:
     header, descriptors, _, _ = socket.recv_fds(control, 4, 4)
-    size, body = int.from_bytes(header), b""
+    size, body = int.from_bytes(header, "big"), b""
     while header and len(body) < size and (chunk := control.recv(size - len(body))):
         body += chunk
     if not header or len(body) < size:

@@ -1,39 +1,24 @@
 """A rank's entry point: it sets up the process, runs the user's program, and reports how that ended."""
 
-import atexit
 import contextlib
-import ctypes
 import functools
-import gc
 import importlib
 import io
 import json
-import logging
-import multiprocessing.process
 import os
 import pickle
 import re
-import signal
 import sys
-import tempfile
-import threading
-import time
-import weakref
-import zipfile
-from datetime import timedelta
 from typing import Any, NoReturn
 
 from fleet.model import params
 from fleet.model.errors import ExperimentError
-from fleet.system import interpreter, pickles, versions
+from fleet.system import interpreter, pickles
 from fleet.train import child_processes, failures, link, log_setup, session
-from workers.child import startup
+from workers.child import forks, startup
 
 _PICKLED = ("function", "helper", "sweep")
 """The kinds of request whose code arrives as a pickle, not as a program's files."""
-_GROUPS: list[object] = []
-_IO_BASE: Any = io.IOBase.__base__
-"""This has the same subclasses as `io.IOBase`, but checking for it does not search every abstract class."""
 
 
 def main() -> None:
@@ -46,25 +31,17 @@ def main() -> None:
 
 
 def prepare_forks() -> None:
-    """Do once, in the fork server, the work that would make each fork copy many memory pages."""
     _our_modules()
     if codec := sys.modules.get("fleet.model.codec"):  # A driver would otherwise spend most of its start on this.
         codec.prepare()
-    sys.path_importer_cache.clear()  # Each fork looks at the folders afresh.
-    # At exit, these would unregister each of torch's operators, which takes longer than all else in a short rank.
-    for finalizer in list(weakref.finalize._registry):  # type: ignore[attr-defined]
-        finalizer.detach()
-    if dynamo := sys.modules.get("torch._dynamo.utils"):
-        dump = dynamo.dump_compile_times  # This formats its table even if logging is off.
-        atexit.unregister(dump)
-        atexit.register(lambda: dynamo.log.isEnabledFor(logging.INFO) and dump())
+    forks.prepare()
 
 
 def run_forked(request: dict[str, Any]) -> NoReturn:
     """Run a rank in a fork of the warm server or the lean server."""
     if "store" in request:
-        _host_store(**request["store"])
-    _look_new(request["threads"])
+        forks.host_store(**request["store"])
+    forks.look_new(request["threads"])
     startup.install()
     _exit(_run(request["python"]))
 
@@ -129,7 +106,7 @@ def _run_function(worker: link.Link, request: dict[str, Any]) -> int:
         return 1
     with backend._running() if backend else contextlib.nullcontext():
         if "torch" in sys.modules:
-            _keep_groups()
+            forks.keep_groups()
         value = session.call(function, config)
     if value is not None and worker.greeting["world_rank"] == 0:
         try:
@@ -151,93 +128,5 @@ def _report(worker: link.Link, error: BaseException, kind: str) -> None:
         worker.fail(error, kind, re.sub(r"(?m)^\[rank\d+\]: ", "", shown.getvalue()))
 
 
-def _look_new(threads: int) -> None:
-    """Reset the state that a fork shares with its siblings or inherits from the server."""
-    import numpy
-
-    numpy.random.seed()
-    if threads > 1:
-        import threadpoolctl
-
-        threadpoolctl.threadpool_limits(threads)
-    if torch := sys.modules.get("torch"):
-        torch.default_generator.seed()
-        if threads > 1:
-            torch.set_num_threads(threads)
-        _keep_groups()
-    for name, descriptor in (("stdout", 1), ("stderr", 2)):
-        old = getattr(sys, name)
-        stream = io.TextIOWrapper(io.FileIO(descriptor, "w", False), old.encoding, old.errors, write_through=True)
-        setattr(sys, name, stream)
-        setattr(sys, f"__{name}__", stream)
-    signal.signal(signal.SIGINT, signal.default_int_handler)
-    tempfile.tempdir = None
-    time.tzset()
-    multiprocessing.process.ORIGINAL_DIR = os.getcwd()  # type: ignore[attr-defined]
-
-
-def _keep_groups() -> None:
-    """Gloo's destructor can deadlock on the GIL, so no process group is ever destructed."""
-    from torch.distributed import distributed_c10d as c10d
-
-    _GROUPS.extend(c10d._world.pg_map)
-    create = c10d._new_process_group_helper
-    if create.__module__ == __name__:
-        return
-
-    def create_and_keep(*args: Any, **kwargs: Any) -> Any:
-        _GROUPS.append(made := create(*args, **kwargs))
-        return made
-
-    c10d._new_process_group_helper = create_and_keep
-
-
 def _exit(code: int) -> NoReturn:
-    """Do what the interpreter does at exit, except for running torch's destructors."""
-    try:
-        threading._shutdown()  # type: ignore[attr-defined]
-        atexit._run_exitfuncs()
-        link.connect().announce_exit(code)
-        _for_open_files("flush")
-        del sys.modules["__main__"], sys.modules["__mp_main__"]
-        gc.collect()
-        _for_open_files("close")
-        for stream in (sys.stdout, sys.stderr):
-            with contextlib.suppress(Exception):
-                stream.flush()
-        ctypes.CDLL(None).fflush(None)
-    finally:
-        os._exit(code & 0xFF)
-
-
-def _for_open_files(action: str) -> None:
-    """Flush or close every file, outermost first: text wrappers, then archives and compressors, then buffers."""
-    everything = gc.get_objects()
-    kinds = {kind for kind in set(map(type, everything)) if issubclass(kind, (_IO_BASE, zipfile.ZipFile))}
-    found = [item for item in everything if type(item) in kinds]
-    found.sort(key=lambda file: (not isinstance(file, io.TextIOBase), type(file).__module__ == "_io"))
-    for file in found:
-        with contextlib.suppress(Exception):
-            if getattr(file, "name", None) not in (0, 1, 2, "<stdin>", "<stdout>", "<stderr>"):
-                getattr(file, action)()
-
-
-def _host_store(port: int, listener: int) -> NoReturn:
-    """Serve an attempt's rendezvous, as torchrun's agent does, on a socket that is already listening."""
-    import torch
-    from torch.distributed import TCPStore  # type: ignore[attr-defined]
-
-    _GROUPS.append(
-        TCPStore(
-            "127.0.0.1",
-            port,
-            is_master=True,
-            timeout=timedelta(seconds=60),
-            wait_for_workers=False,
-            master_listen_fd=listener,
-            # Before 2.8, only torch's older server takes a listening socket. Clients cannot tell the two apart.
-            use_libuv=versions.release(torch.__version__) >= (2, 8),
-        )
-    )
-    while True:
-        signal.pause()
+    forks.end(code, lambda: link.connect().announce_exit(code))

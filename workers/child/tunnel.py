@@ -9,7 +9,6 @@ import functools
 import json
 import os
 import shlex
-import shutil
 import signal
 import socket
 import subprocess
@@ -22,6 +21,7 @@ from typing import Any, NoReturn
 from fleet.model.tunnels import STDERR, STDIN, STDOUT, TunnelRequest
 from fleet.system import network, processes
 from fleet.system.multiplexer import Multiplexer, Stream, in_thread, write_all
+from workers.child import namespaces
 
 _MARK_EVERY_S = 0.5
 _CONNECT_S = 10.0
@@ -80,26 +80,34 @@ class _Command:
         self._multiplexer, self._is_shell = multiplexer, request.kind == "shell"
         self._terminal: int | None = None
         variables = setup["variables"]
-        head, *arguments = [_shell(variables)] if self._is_shell else shlex.split(request.command)
+        head, *arguments = [setup["shell"]] if self._is_shell else shlex.split(request.command)
         if request.terminal is None:
             (stdin, self._input), (output, stdout), (errors, stderr) = os.pipe(), os.pipe(), os.pipe()
             self._outputs = {STDOUT: output, STDERR: errors}
-            session: dict[str, Any] = {"start_new_session": True}
         else:
             self._terminal, stdin = os.openpty()
             self._input, self._outputs, stdout, stderr = self._terminal, {STDOUT: self._terminal}, stdin, stdin
             self._resize(request.size)
-            session, variables["TERM"] = {"preexec_fn": lambda: os.login_tty(0)}, request.terminal
+            variables["TERM"] = request.terminal
+
+        def enter() -> None:
+            os.setsid() if request.terminal is None else os.login_tty(0)
+            namespaces.enter(setup["view"])
+            os.chdir(setup["folder"])
+
         for number in (signal.SIGHUP, signal.SIGQUIT):  # A worker that was started under nohup ignores them.
             signal.signal(number, signal.SIG_DFL)
         try:
             self._process: subprocess.Popen[bytes] | None = subprocess.Popen(
                 [setup["python"] if head in ("python", "python3") else head, *arguments],
-                stdin=stdin, stdout=stdout, stderr=stderr, cwd=setup["folder"], env=variables, **session,
+                stdin=stdin, stdout=stdout, stderr=stderr, env=variables, preexec_fn=enter,
             )  # fmt: skip
         except OSError as error:
             os.write(stderr, os.fsencode(f"cannot run {head}: {error.strerror}\n"))
             self._process, self._code = None, 127 if error.errno == errno.ENOENT else 126
+        except subprocess.SubprocessError:
+            os.write(stderr, b"cannot enter the rank's folder or its container\n")
+            self._process, self._code = None, 126
         for descriptor in {stdin, stdout, stderr}:
             os.close(descriptor)
 
@@ -153,9 +161,3 @@ class _Command:
         stream.copy_from(functools.partial(os.read, self._outputs[number]))
         if self._terminal is None:  # If the client has stopped reading, the command gets SIGPIPE.
             os.close(self._outputs[number])
-
-
-def _shell(variables: dict[str, str]) -> str:
-    named = variables.get("SHELL", "")
-    choices = ("" if named.endswith(("/nologin", "/false")) else named, "bash")
-    return next(filter(None, (shutil.which(each, path=variables["PATH"]) for each in choices)), "/bin/sh")

@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+import functools
 import importlib.metadata
 import os
 import platform
@@ -31,11 +32,13 @@ from workers.node import hardware, run_as
 from workers.node.cache import Cache
 from workers.node.fork_servers import Child, ForkServerPool
 from workers.node.gpus import Gpus
+from workers.node.inventory import Inventory
 from workers.node.redis_writer import RedisWriter
 from workers.node.shared_memory import SharedMemory
 from workers.node.sockets import SocketFolder
 
 if TYPE_CHECKING:
+    from workers.environments.containers import Containers
     from workers.memory_snapshots.holdings import Holdings
 
 log = structlog.get_logger()
@@ -44,6 +47,7 @@ T = TypeVar("T")
 
 _MOST_THREADS = 1 << 16
 """Threads are created on demand. With a reachable limit, one job's dead storage could occupy them all."""
+_ENVIRONMENTS_EVERY_S = 2.0
 
 # The shebang makes the script count as a write, so a replica, or a primary without replicas, refuses it.
 _HAS_ORDER = "#!lua flags=allow-oom\nreturn redis.call('HEXISTS', KEYS[1], ARGV[1])"
@@ -78,13 +82,15 @@ class Node:
             name, os.urandom(8).hex(), address, offered.resources, offered.gpus, offered.labels, offered.stretch,
             pid=os.getpid(), pool=offered.pool, features=list(features.ALL), **_versions(),
         )  # fmt: skip
+        self.inventory = Inventory(self)
+        self.info = self.inventory.added_to(self.info)
         self.interface, self.loopback = hardware.interface_of(address), hardware.interface_of("127.0.0.1")
         self.redis = self.redis_address.connect_async(run_as.own_files)
         self.has_order = self.redis.register_script(_HAS_ORDER)
         self.stopping = False
         with run_as.own_files():  # Otherwise a job could link to /proc/self/fd/N and make the worker reopen the spool.
             self.writer = RedisWriter(self.redis, self.info.incarnation, folder, settings.spool_bytes)
-        for leftovers in ("attempts", "cache", "code", "snapshots"):
+        for leftovers in ("attempts", "cache", "code", "library", "snapshots"):
             shutil.rmtree(folder / leftovers, ignore_errors=True)
         self.cache = Cache(folder / "cache", settings.cache_bytes, settings.min_free_disk_bytes)
         self.code_cache = CodeCache(folder / "code")
@@ -100,6 +106,23 @@ class Node:
         self.loop = asyncio.get_running_loop()
         self._threads = ThreadPoolExecutor(_MOST_THREADS, "io")
         self._tasks: set[asyncio.Task[Any]] = set()
+        self.start(self._maintain_environments())
+
+    @functools.cached_property
+    def containers(self) -> "Containers":
+        from workers.environments.containers import Containers
+
+        return Containers(self)
+
+    async def _maintain_environments(self) -> None:
+        while True:
+            try:
+                await self.inventory.refresh()
+                if (self.folder / "images").exists():
+                    await self.containers.maintain()
+            except Exception:
+                log.exception("could not look after the node's images and mounts")
+            await asyncio.sleep(_ENVIRONMENTS_EVERY_S)
 
     def in_thread(self, action: Callable[[], T]) -> "asyncio.Future[T]":
         return self.loop.run_in_executor(self._threads, action)

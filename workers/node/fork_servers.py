@@ -16,6 +16,7 @@ from typing import Any, Literal
 
 from fleet.system import processes
 from workers.child.forkserver import send_order
+from workers.child.namespaces import VARIABLE_PREFIX
 from workers.errors import NodeError
 from workers.node import orphans, run_as
 from workers.node.secrets import inheritable
@@ -31,13 +32,15 @@ _RESTART_AFTER_S = 60.0
 _SINGLE_THREADED = ("OMP_NUM_THREADS", "MKL_NUM_THREADS", "OPENBLAS_NUM_THREADS")
 
 
-def entry_point(python: str, module: str, *arguments: str) -> list[str]:
+def entry_point(python: str, module: str, *arguments: str, may_be_old: bool = False) -> list[str]:
     """Return the command that calls `main` in a module of this package, even if the user has a `workers` module."""
     code = (
-        f"import sys; sys.path.insert(0, {processes.INSTALL_ROOT!r}); import workers; del sys.path[0]; "
+        f"sys.path.insert(0, {processes.INSTALL_ROOT!r}); import fleet, workers; del sys.path[0]; "
         f"from workers.child.{module} import main; main()"
     )
-    return [python, "-P", "-c", code, *arguments]
+    if may_be_old:  # Python 3.10 has no -P.
+        return [python, "-c", f"import sys; sys.path[:] = filter(None, sys.path); {code}", *arguments]
+    return [python, "-P", "-c", f"import sys; {code}", *arguments]
 
 
 class PreloadError(Exception):
@@ -48,11 +51,13 @@ class PreloadError(Exception):
 class ServerSpec:
     """Describes a fork server. Jobs that need equal ones share a server."""
 
-    kind: Literal["plain", "lean", "warm"]
+    kind: Literal["plain", "bare", "lean", "warm"]
     python: str = sys.executable
     preload: tuple[str, ...] = ()
     environment: frozenset[tuple[str, str]] | None = None
     """A job's own variables, which its modules read on import. None stands for the worker's."""
+    container: tuple[int, int] | None = None
+    """The container that it runs in, as in `View`."""
 
 
 @dataclass
@@ -73,12 +78,18 @@ class ForkServer:
         self._socket, theirs = socket.socketpair()
         self.installed = _installed()
         private = inheritable(os.environ) if spec.environment is None else dict(spec.environment)
-        command = entry_point(spec.python, "forkserver", str(theirs.fileno()), *spec.preload, spec.kind)
+        variables = {**private, **dict.fromkeys(_SINGLE_THREADED, "1"), "PYTHONUNBUFFERED": "1"}
+        arguments = str(theirs.fileno()), *spec.preload, spec.kind
+        command = entry_point(spec.python, "forkserver", *arguments, may_be_old=spec.kind == "bare")
+        if spec.container:
+            command = entry_point(sys.executable, "namespaces", json.dumps({"container": spec.container}), *command)
+            variables = {VARIABLE_PREFIX + name: value for name, value in variables.items()}
+            variables |= {name: os.environ[name] for name in os.environ.keys() & {"LD_LIBRARY_PATH", "PYTHONHOME"}}
         with theirs:
             # In its own session, the server survives a kill of the worker's group, and can clean up.
             self._process = orphans.start_session(
                 command,
-                env={**private, **dict.fromkeys(_SINGLE_THREADED, "1"), "PYTHONUNBUFFERED": "1"},
+                env=variables,
                 # What a job's own modules print as they are imported could hold its secrets.
                 stdout=sys.stderr if spec.environment is None else subprocess.DEVNULL,
                 stderr=subprocess.STDOUT,
@@ -250,6 +261,10 @@ class ForkServerPool:
             idle_s = self._servers[spec].idle_s
             if idle_s > _KEPT_S or (position >= _KEPT and idle_s > _RESERVED_S):
                 self._servers.pop(spec).retire()
+
+    def retire_within(self, container: tuple[int, int]) -> None:
+        for spec in [spec for spec in self._servers if spec.container == container]:
+            self._servers.pop(spec).retire()
 
     def close(self) -> None:
         for server in (*self._servers.values(), self._plain):

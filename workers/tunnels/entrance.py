@@ -25,11 +25,20 @@ class Entrance:
     ranks_variables: dict[str, str]
 
     def described(self) -> dict[str, object]:
-        """For `workers.child.tunnel`. The process can reach the fleet, but cannot report or fail as the rank."""
+        """For `workers.child.tunnel`. The process can reach the fleet, but cannot report or fail as the rank.
+
+        This blocks.
+        """
         folder = self.launch["folder"]
         variables = {name: value for name, value in self.launch["environment"].items() if name not in _HOOKS}
         variables |= {name: self.ranks_variables[name] for name in _FOR_CLIENTS if name in self.ranks_variables}
         path = [os.path.dirname(self.python), *variables.get("PATH", os.defpath).split(os.pathsep)]
-        variables |= {"PATH": os.pathsep.join(dict.fromkeys(path)), "PWD": folder}
+        variables |= {"PATH": os.pathsep.join(dict.fromkeys(filter(None, path))), "PWD": folder}
         used = self.ctx.rank_folder(self.rank) / tunnels.USED_FILE
-        return {"python": self.python, "folder": folder, "variables": variables, "used_file": str(used)}
+        place = {"folder": folder, "view": self.ctx.view.described(), "shell": self._shell(variables)}
+        return {**place, "python": self.python, "variables": variables, "used_file": str(used)}
+
+    def _shell(self, variables: dict[str, str]) -> str:
+        named = variables.get("SHELL", "")
+        choices = ("" if named.endswith(("/nologin", "/false")) else named, "bash")
+        return next(filter(None, (self.ctx.view.which(each, variables["PATH"]) for each in choices if each)), "/bin/sh")

@@ -87,8 +87,11 @@ class Tunnels:
     async def _relay(
         self, end: tunnels.End, request: TunnelRequest, entrance: Entrance, rank_exit: "asyncio.Future[Any]"
     ) -> str:
-        node, (ours, theirs) = self._node, socket.socketpair()
-        setup = json.dumps({"request": dataclasses.asdict(request), **entrance.described()}).encode()
+        node = self._node
+        setup = json.dumps(
+            {"request": dataclasses.asdict(request), **await node.in_thread(entrance.described)}
+        ).encode()
+        ours, theirs = socket.socketpair()
         order = {"exec": entry_point(sys.executable, "tunnel"), "folder": "/", "environment": inheritable(os.environ)}
 
         def relay() -> str | None:

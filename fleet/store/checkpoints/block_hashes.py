@@ -7,8 +7,7 @@ SHA-256 stays the authority: if the object is missing, or a block does not match
 import hashlib
 from collections.abc import Callable
 from pathlib import Path
-
-import xxhash
+from typing import Any
 
 from fleet.model.limits import KIB, MIB
 
@@ -19,6 +18,13 @@ _HASH_BYTES = 8
 
 class MismatchError(Exception):
     pass
+
+
+def _xxhash() -> Any:
+    """It is imported on first use, so that a rank can report and resume in an image whose Python lacks it."""
+    import xxhash
+
+    return xxhash
 
 
 def key(slot: str, sha256: str) -> str:
@@ -35,21 +41,21 @@ def of_file(path: Path, on_block: Callable[[], object]) -> tuple[str, bytes]:
     with path.open("rb") as file:
         while block := file.read(BLOCK_BYTES):
             whole.update(block)
-            blocks += xxhash.xxh3_64_digest(block)
+            blocks += _xxhash().xxh3_64_digest(block)
             on_block()
     return whole.hexdigest(), bytes(blocks)
 
 
 def blocks_of(path: Path) -> bytes:
     with path.open("rb") as file:
-        return b"".join(map(xxhash.xxh3_64_digest, iter(lambda: file.read(BLOCK_BYTES), b"")))
+        return b"".join(map(_xxhash().xxh3_64_digest, iter(lambda: file.read(BLOCK_BYTES), b"")))
 
 
 class Checker:
     """Checks a run of whole blocks, whose bytes must arrive in order."""
 
     def __init__(self, hashes: bytes, size: int) -> None:
-        self._hashes, self._size, self._block = hashes, size, xxhash.xxh3_64()
+        self._hashes, self._size, self._block = hashes, size, _xxhash().xxh3_64()
 
     def add(self, data: bytes, offset: int) -> None:
         """Raises `MismatchError` at the end of a wrong block."""

@@ -11,6 +11,8 @@ from . import private_store, submitted_source
 SNAPSHOT_VARIABLE = "FLEET_SOURCE_SNAPSHOT"
 PRIVATE_STORE_VARIABLE = "FLEET_PRIVATE_STORE"
 RESUME_PROBE_VARIABLE = "FLEET_RESUME_PROBE"
+PROJECT_VARIABLE = "FLEET_PROJECT_PACKAGES"
+"""The folder of the project's own packages. A .pth file in a locked environment adds it as Python starts."""
 SITE_FOLDER = os.path.join(os.path.dirname(__file__), "site")
 
 

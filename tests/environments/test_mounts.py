@@ -1,0 +1,140 @@
+import os
+import sys
+from pathlib import Path
+
+import pytest
+
+import fleet
+from tests.environments.helpers import ends, error_of, shell, trains_through_a_kill, waits_because
+from tests.harness import cli, script, until
+
+# A worker in a user namespace that may have none below it, as under Docker's default seccomp profile.
+_WITHOUT_NAMESPACES = [
+    *("unshare", "-r", "sh", "-c"),
+    'echo 0 > /proc/sys/user/max_user_namespaces && echo 0 > /proc/sys/user/max_mnt_namespaces && exec "$@"',
+    "sh",
+]
+_UNPRIVILEGED = ["unshare", "--map-user=1000", "--map-group=1000"]
+
+
+@pytest.fixture
+def data(datasets, tmp_path):
+    script("mounted rows\n", datasets / tmp_path.name / "rows.csv")
+    return datasets / tmp_path.name
+
+
+@pytest.fixture(params=["outside", "in an image"])
+def image(request):
+    return None if request.param == "outside" else request.getfixturevalue("shell_image")
+
+
+def downloaded(job):
+    cli("download", job.id, "../got")
+    return sorted(path.name for path in Path("../got").rglob("*") if path.is_file())
+
+
+def uses_every_kind_of_mount(data, image):
+    script("last week's rows", "sets/train/old.csv")
+    mounts = [f"{data}:sets/train", f"{data}:/fleet-test/rows:ro", f"{data}/rows.csv:one.csv:ro"]
+    text = """set -e; cat sets/train/rows.csv /fleet-test/rows/rows.csv one.csv; [ ! -e sets/train/old.csv ]
+        echo new > sets/train/written; echo own > result
+        if echo no > /fleet-test/rows/refused || echo no > one.csv; then exit 1; fi"""
+    job = shell(text, mount=mounts, image=image)
+    assert ends(job).count("mounted rows") == 3
+    assert not os.path.exists("/fleet-test")
+    return job
+
+
+def test_mounts_appear_and_are_neither_stored_nor_deleted(nodes, data, image):
+    job = uses_every_kind_of_mount(data, image)
+    names = downloaded(job)
+    assert "result" in names
+    assert not {"rows.csv", "written", "one.csv"} & {*names}
+    until(lambda: not list(nodes.folder.glob("home/nodes/*/attempts/*")), "the job's folder to be removed")
+    assert sorted(os.listdir(data)) == ["rows.csv", "written"]
+
+
+def test_a_worker_needs_no_privileges_for_mounts_or_images(new_cluster, datasets, data, shell_image):
+    own = new_cluster(FLEET_ALLOWED_MOUNTS=datasets)
+    own.add_coordinator()
+    own.add_worker("a", wrapper=_UNPRIVILEGED)
+    own.ready()
+    for image in (None, shell_image):
+        uses_every_kind_of_mount(data, image)
+
+
+def test_training_with_a_mount_resumes_warm(nodes, data):
+    def has_the_mount(job):
+        assert cli("exec", job.id, "--", "cat", "data/rows.csv").stdout == "mounted rows\n"
+
+    trains_through_a_kill(has_the_mount, mount=f"{data}:data:ro")
+
+
+def test_a_forked_script_may_be_in_a_mount_inside_an_image(nodes, data, torch_image):
+    script("import sys; print('torch' in sys.modules, open('code/rows.csv').read())", data / "main.py")
+    job = fleet.submit("code/main.py", mount=f"{data}:code:ro", image=torch_image, label_selector={"name": "a"})
+    assert "True mounted rows" in ends(job)
+
+
+@pytest.mark.parametrize("wrapper", [(), _WITHOUT_NAMESPACES], ids=["bound", "linked"])
+def test_a_checkpoint_of_the_whole_folder_leaves_out_mounted_data(new_cluster, datasets, data, wrapper):
+    own = new_cluster(FLEET_ALLOWED_MOUNTS=datasets)
+    own.add_coordinator()
+    own.add_worker("a", wrapper=wrapper)
+    own.ready()
+    text = f"cat data/rows.csv; echo more >> one.csv; ln -s {data}/rows.csv link; echo w > model.pt; touch .fleet-ready"
+    job = shell(text, mount=[f"{data}:data", f"{data}/rows.csv:one.csv"], checkpoint_dir=".")
+    assert "mounted rows" in ends(job)
+    assert "model.pt" in downloaded(job)
+    stored = [path for path in Path(own.storage).rglob("*") if path.is_file() and "/log" not in str(path)]
+    assert not [path for path in stored if b"mounted rows" in path.read_bytes()]
+    until(lambda: not list(own.folder.glob("home/nodes/*/attempts/*")), "the job's folder to be removed")
+    assert (data / "rows.csv").read_text() == "mounted rows\nmore\n"
+    if wrapper:
+        waits_because(shell("true", mount=f"{data}:data:ro"), "node a lacks user namespaces")
+
+
+def test_only_what_the_operator_allows_is_mounted(nodes, datasets, data, tmp_path):
+    job = shell("true", mount=f"{tmp_path}:data")
+    waits_because(job, f"each of a, b does not allow mounts of {tmp_path}")
+    assert job.status()["attempts"] == []
+    waits_because(shell("true", mount=f"{datasets}-other:data"), "does not allow mounts")
+    waits_because(shell("true", mount=f"{datasets}/frozen:data"), "allows only read-only mounts")
+    ends(shell("true", mount=f"{datasets}/frozen:data:ro"))
+    (data / "out").symlink_to(tmp_path)
+    (data / "thawed").symlink_to(datasets / "frozen")
+    assert f"leads to {tmp_path}" in error_of(shell("true", mount=f"{data}/out:data"))
+    assert "allows only read-only" in error_of(shell("true", mount=f"{data}/thawed:data"))
+    assert "would cover" in error_of(shell("true", mount=f"{data}:{nodes.folder}"))
+
+
+def test_a_job_waits_for_a_node_that_has_its_path(nodes, data):
+    job = shell("cat data/file", mount=f"{data}/later:data")
+    waits_because(job, f"each of a, b lacks the path {data}/later")
+    assert f"lacks the path {data}/later" in cli("why", job.id).stdout
+    script("it has come", data / "coming/file")
+    (data / "coming").rename(data / "later")
+    assert "it has come" in ends(job)
+    assert job.status()["failures"] == 0
+
+
+def test_an_experiment_runs_in_its_image_with_its_mounts_after_its_hook(nodes, data, shell_image):
+    script("echo preparing; export FROM_THE_HOOK=$(cat /rows/rows.csv)", "startup-hook.sh")
+    text = f"""
+        entrypoint: greet; echo "got $FROM_THE_HOOK"
+        environment: {{image: "{shell_image}"}}
+        bind_mounts: [{{host_path: {data}, container_path: /rows, read_only: true}}]
+    """
+    log = ends(fleet.submit(script(text, "experiment.yaml")))
+    assert all(each in log for each in ("startup-hook.sh: preparing", "hello from the image", "got mounted rows"))
+
+
+def test_a_hook_installs_for_its_own_job_alone_and_its_failure_is_the_jobs(nodes):
+    source = "import os, sys; print('forked', 'torch' in sys.modules, os.environ['CHOSEN'])"
+    job = fleet.submit(script(source), startup_hook=script("export CHOSEN=yes", "hook.sh"))
+    assert "forked True yes" in ends(job)
+    job = fleet.submit(script("import cowsay"), startup_hook=script("pip install -q cowsay", "hook.sh"))
+    ends(job)
+    assert not list(Path(sys.prefix).glob("lib/*/site-packages/cowsay*"))
+    job = shell("true", startup_hook=script("echo no licence >&2; false; echo unreached", "hook.sh"))
+    assert error_of(job).endswith("no licence")
