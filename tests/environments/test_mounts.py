@@ -1,5 +1,7 @@
 import os
+import shutil
 import sys
+import tempfile
 from pathlib import Path
 
 import pytest
@@ -7,6 +9,7 @@ import pytest
 import fleet
 from tests.environments.helpers import ends, error_of, shell, trains_through_a_kill, waits_because
 from tests.harness import cli, script, until
+from tests.operations.test_run_as import CAPABILITIES, GID, UID, namespace
 
 # A worker in a user namespace that may have none below it, as under Docker's default seccomp profile.
 _WITHOUT_NAMESPACES = [
@@ -54,13 +57,35 @@ def test_mounts_appear_and_are_neither_stored_nor_deleted(nodes, data, image):
     assert sorted(os.listdir(data)) == ["rows.csv", "written"]
 
 
-def test_a_worker_needs_no_privileges_for_mounts_or_images(new_cluster, datasets, data, shell_image):
+def test_a_worker_needs_no_privileges_for_mounts_or_images(new_cluster, datasets, data, torch_image):
     own = new_cluster(FLEET_ALLOWED_MOUNTS=datasets)
     own.add_coordinator()
     own.add_worker("a", wrapper=_UNPRIVILEGED)
     own.ready()
-    for image in (None, shell_image):
+    source = "import os, sys; print('torch' in sys.modules, os.getuid(), open('data/rows.csv').read())"
+    for image in (None, torch_image):
         uses_every_kind_of_mount(data, image)
+        assert "True 1000 mounted rows" in ends(fleet.submit(script(source), mount=f"{data}:data:ro", image=image))
+
+
+def test_a_worker_that_runs_jobs_as_another_user_gives_them_images_and_mounts(new_cluster, shell_image, request):
+    # Unlike /tmp, this is not shared with containers as a whole.
+    folder = Path(tempfile.mkdtemp(prefix="fleet-", dir="/var/tmp"))
+    request.addfinalizer(lambda: shutil.rmtree(folder, ignore_errors=True))
+    script("mounted rows\n", folder / "data/rows.csv")
+    (folder / "passwd").write_text(f"root:x:0:0::/root:/bin/sh\ntrainer:x:{UID}:{GID}::{folder}:/bin/sh\n")
+    (folder / "group").write_text(f"root:x:0:\ntrainer:x:{GID}:\n")
+    for path in (folder, folder / "data"):
+        path.chmod(0o777)
+    own = new_cluster(request.getfixturevalue("s3").prefix(), FLEET_ALLOWED_MOUNTS=folder / "data")
+    own.add_coordinator()
+    wrapper = [*namespace(folder), "setpriv", "--no-new-privs", f"--bounding-set=-all,{CAPABILITIES}"]
+    own.add_worker("a", "--run-as", "trainer", wrapper=wrapper, FLEET_HOME=folder / "home", TMPDIR=folder)
+    own.ready()
+    for image in (None, shell_image):
+        uses_every_kind_of_mount(folder / "data", image)
+        assert (folder / "data/written").stat().st_uid == UID
+        (folder / "data/written").unlink()
 
 
 def test_training_with_a_mount_resumes_warm(nodes, data):

@@ -51,7 +51,7 @@ def _describe(
     ctx: AttemptContext, entry: Path, mounted: list[Mount], programs: dict[str, str], variables: dict[str, str]
 ) -> tuple[containers.ContainerSpec, list[Mount], dict[str, str]]:
     """Also returns what each process is to bind for itself, since a container outlives an attempt's folder."""
-    variables = {**_aws_files(variables), **variables}
+    variables = variables if ctx.spec.confined_to else {**_aws_files(variables), **variables}
     binds = [*_same_paths(ctx, variables), Mount("/tmp", "/var/tmp")]
     binds += [Mount(shutil.which(name) or name, path, True) for name, path in programs.items()]
     own_binds = []

@@ -7,13 +7,23 @@ from pathlib import Path
 from fleet.client import connection
 from fleet.client.backend import PackedJob
 from fleet.client.display import console
-from fleet.client.submission import first_folder, packing
+from fleet.client.submission import first_folder, job_environment, packing
 from fleet.model import layers, limits
 from fleet.model.errors import SpecError
 from fleet.model.records import JobRecord
 from fleet.model.spec import JobSpec
 from fleet.store.jobs import code
 from fleet.system import terminal
+
+_PROJECT_FILES = (
+    "pyproject.toml",
+    "setup.cfg",
+    "uv.toml",
+    ".python-version",
+    "requirements*",
+    "README*",
+    "LICEN[CS]E*",
+)
 
 
 def pack(record: JobRecord, spec: JobSpec, folder: Path) -> PackedJob:
@@ -26,7 +36,8 @@ def pack(record: JobRecord, spec: JobSpec, folder: Path) -> PackedJob:
             f"such code, for its last {limits.KEPT_SOURCES} jobs; --working-dir stores a job's code with it"
         )
     root, command, script = Path(os.path.realpath(folder)), list(spec.command or ()), None
-    if command and (position := layers.script_position(command)):
+    position = layers.script_position(command)
+    if position and not job_environment.is_on_the_nodes(spec, root, command[position]):
         script = Path(os.path.realpath(root / command[position]))
         if str(script) not in source:
             raise SpecError(f"cannot rerun job {job_id}: its kept source has no {command[position]}")
@@ -50,15 +61,25 @@ def pack(record: JobRecord, spec: JobSpec, folder: Path) -> PackedJob:
     note = f"job {job_id} ran in {folder} itself, so this job gets a copy of its source and config files, and no data"
     if left := sorted(os.path.relpath(path, root) for path in inside if path not in sent):
         note += f"; these are ignored or hold credentials, and are left out: {terminal.abbreviate(left)}"
+    if added := _environment_files(spec, root):
+        note += f"; its environment is built from these as they now are: {terminal.abbreviate(sorted(added))}"
     console.say(note)
 
     function = spec.function
     if function:
         function = function.model_copy(update={"import_path": [_within(root, each) for each in function.import_path]})
-    archive = _archive({os.path.relpath(path, root): source[path] for path in sent})
+    archive = _archive({os.path.relpath(path, root): source[path] for path in sent} | added)
     return PackedJob(
         spec.model_copy(update={"command": command or None, "function": function}), {"code": archive}, ["."]
     )
+
+
+def _environment_files(spec: JobSpec, root: Path) -> dict[str, bytes]:
+    """The kept source has no lock file, nor the other files that a package's build reads."""
+    paths = [str(path) for path in job_environment.files(spec, root)]
+    if spec.uv or spec.conda or spec.startup_hook:
+        paths += packing.would_send(root, (str(path) for each in _PROJECT_FILES for path in root.glob(each)))
+    return {os.path.relpath(path, root): Path(path).read_bytes() for path in paths if os.path.isfile(path)}
 
 
 def _within(root: Path, path: str) -> str:
