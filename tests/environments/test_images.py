@@ -147,6 +147,10 @@ def test_a_rank_gets_its_signal_can_be_entered_and_leaves_no_process(nodes, shel
     until(lambda: all(map(gone, family)), "its processes to end")
 
 
+def test_a_shell_opens_in_an_image_without_python(nodes, shell_image):
+    assert "hello from the image" in cli("shell", "--image", shell_image, input="greet\n").stdout
+
+
 def test_jobs_that_ask_at_once_share_one_pull(nodes, registry, tmp_path):
     reference = registry.push("shared:1", image := versioned(tmp_path, "shared"))
     registry.freeze()

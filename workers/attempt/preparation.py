@@ -196,7 +196,7 @@ class Preparation:
             request |= {"python": chosen.python, "threads": environment.threads(variables)}
         else:
             request["exec"] = chosen.command
-        if view := ctx.view.described(joined=prepared.warm is not None):
+        if not chosen.is_outside and (view := ctx.view.described(joined=prepared.warm is not None)):
             request["view"] = view
         visible = environment.visible_gpus(ctx, rank)
         cards = [(other.node, card) for other in ctx.plan.attempt.ranks for card in other.gpus]

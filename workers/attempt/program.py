@@ -8,7 +8,7 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
-from fleet.model import layers, limits
+from fleet.model import layers, limits, tunnels
 from fleet.system import interpreter
 from workers.attempt.context import AttemptContext
 from workers.environments.runtimes import Runtime
@@ -28,6 +28,8 @@ class Program:
     """What `workers.child.rank` is to run, if a fork could run it."""
     bare: list[str] | None = None
     """The command that starts it without importing Fleet, and so without stack dumps or structured errors."""
+    is_outside: bool = False
+    """It runs with the node's own files, although the job has an image or mounts."""
 
 
 def resolve(
@@ -55,6 +57,9 @@ def resolve(
         return Program(entry_point(python, "rank", json.dumps(request)), request if runtime.forks else None)
     assert spec.command
     head, *arguments = *(expand(word, environment) for word in spec.command), *resuming
+    if runtime.lack and spec.has_own_packages and arguments[:2] == tunnels.RESERVATION:
+        # This only holds the resources for `fleet shell`, whose own process still enters the job's environment.
+        return Program([sys.executable, "-I", *arguments], is_outside=True)
     if runtime.lack and spec.has_own_packages and (line := layers.within([head, *arguments])):
         if line.trial or (spec.image and "fleet.launch.torch_distributed" not in arguments[:3]):
             what = "a Trial" if line.trial else "this launch layer"
