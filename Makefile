@@ -11,7 +11,7 @@ TOOLS := .tools/.installed
 RESILIENCE := tests/chaos tests/resilience tests/train/recovery tests/launch/test_trial_recovery.py
 INTEGRATIONS := .venv/.integrations .venv/horovod/.installed
 
-.PHONY: setup demo test test-resilience test-teams test-operations test-integrations test-manual test-versions test-gpu test-capacity gpu-bundle \
+.PHONY: setup demo test test-resilience test-teams test-operations test-integrations test-environments test-manual test-versions test-gpu test-capacity gpu-bundle \
 	lint bench chaos clean
 
 # An editable install has no bytecode, and Python may have been told not to write any.
@@ -39,7 +39,7 @@ lint: $(VENV)
 
 test: setup lint
 	.venv/bin/pytest -q -n $(JOBS) --dist worksteal $(addprefix --ignore=,$(RESILIENCE)) \
-		$(addprefix --ignore=tests/,manual operations integrations teams versions gpu capacity/real)
+		$(addprefix --ignore=tests/,manual operations integrations environments teams versions gpu capacity/real)
 
 # The slower tests of faults: long uploads, failovers, replaced ranks, a second S3 server, an upgrade, and a short chaos run.
 test-resilience: setup
@@ -72,6 +72,11 @@ test-capacity: setup .venv/.capacity
 test-integrations: setup $(INTEGRATIONS)
 	.venv/bin/pytest -q -n 2 --dist worksteal tests/integrations
 
+# Images, mounts, uv and conda, with real Apptainer and a registry on loopback. It needs root, and user namespaces.
+test-environments: setup .venv/.uv .venv/containers/.installed
+	scripts/install_packages.sh docker-registry:docker-registry busybox:busybox-static
+	.venv/bin/pytest -q --timeout 900 tests/environments
+
 # The main paths on the lowest and the newest declared versions, and the GPU bundle on CPU ranks. It downloads about
 # 6 GB and builds its environments in .versions, so CI does not call it. For one part: make test-versions PARTS=lowest
 test-versions: setup .venv/.uv
@@ -98,8 +103,13 @@ gpu-bundle: setup .venv/.uv
 	.venv/bin/python scripts/install_servers.py .venv/horovod 'horovod=0.28.1=cpu*' 'pytorch=2.1.*=cpu*' 'numpy<2'
 	touch $@
 
+.venv/containers/.installed: scripts/install_servers.py | $(VENV)
+	.venv/bin/python scripts/install_servers.py .venv/containers apptainer micromamba
+	touch $@
+
 # For example: make bench BENCH='start cold --rounds 9', or BENCH=all
-bench: setup .venv/ray/.installed .venv/.integrations .venv/.benchmarks
+bench: setup .venv/ray/.installed .venv/.integrations .venv/.benchmarks .venv/containers/.installed
+	scripts/install_packages.sh busybox:busybox-static
 	@.venv/bin/python -m benchmarks $(BENCH)
 
 .venv/.benchmarks: benchmarks/requirements.txt | $(VENV)

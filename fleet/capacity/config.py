@@ -1,12 +1,13 @@
 """The autoscaler's file. docs/autoscaling.md describes each key."""
 
-from typing import Annotated, Self
+from typing import Annotated, Literal, Self
 
 from pydantic import ByteSize, Field, field_validator, model_validator
 
 from fleet.model import features, resources
 from fleet.model.fields import Amount, Model, Seconds, Text, Whole
-from fleet.model.nodes import NodeInfo
+from fleet.model.mounts import parse_roots
+from fleet.model.nodes import PROGRAMS, NodeInfo
 
 MOST_NODES = 10_000
 
@@ -25,6 +26,16 @@ class NodeShape(Model):
     memory: ByteSize | None = None
     resources: dict[Key, Amount] = {}
     labels: dict[Key, Text] = {}
+    programs: list[Literal["apptainer", "uv", "micromamba"]] = []
+    """Those that its worker has. Fleet does not install them."""
+    mounts: Text = ""
+    """Its worker's FLEET_ALLOWED_MOUNTS."""
+
+    @field_validator("mounts")
+    @classmethod
+    def _folders(cls, value: str) -> str:
+        parse_roots(value)
+        return value
 
     @field_validator("resources")
     @classmethod
@@ -38,7 +49,12 @@ class NodeShape(Model):
         """What such a node would announce."""
         built_in = {resources.CPU: self.cpus, resources.GPU: self.gpus, resources.MEMORY: self.memory or 0}
         offered, cards = resources.to_units(built_in | self.resources), list(map(str, range(self.gpus)))
-        return NodeInfo("", "", "", offered, cards, dict(self.labels), pool=pool, features=list(features.ALL))
+        info = NodeInfo("", "", "", offered, cards, dict(self.labels), pool=pool, features=list(features.ALL))
+        info.lacks, info.mount_roots = (
+            [each for each in PROGRAMS if each not in self.programs],
+            parse_roots(self.mounts),
+        )
+        return info
 
     def worker_options(self, pool: str, name: str) -> list[str]:
         return [

@@ -335,4 +335,7 @@ def _lesser(declared: NodeInfo, real: NodeInfo) -> NodeInfo:
         gpus=declared.gpus[: len(real.gpus)],
         labels=dict(declared.labels.items() & real.labels.items()),
         features=[name for name in declared.features if name in real.features],
+        lacks=sorted({*declared.lacks, *real.lacks}),
+        mount_roots=real.mount_roots if declared.mount_roots else {},
+        missing_paths=real.missing_paths,
     )

@@ -17,7 +17,7 @@ _TIME = {"type": ["number", "string", "null"], "description": "Seconds, or a tim
 
 # Keys that a job file may write in more forms than the spec stores.
 _AS_WRITTEN = {
-    **dict.fromkeys(("command", "resume_args", "pip", "preload", "secrets"), _WORDS),
+    **dict.fromkeys(("command", "resume_args", "pip", "mount", "preload", "secrets"), _WORDS),
     **dict.fromkeys(("after", "after_any", "after_failure", "input"), _WORDS),
     **{name: {"type": "object", "additionalProperties": _SCALAR} for name in ("env", "label_selector", "tags")},
     "name": {"type": ["string", "number", "null"]},

@@ -50,6 +50,7 @@ NEWER_KEYS: tuple[str, ...] = (
     "conda",
     "image",
     "mount",
+    "startup_hook",
     "memory_limit",
 )
 """The spec's keys that the first release lacks. A worker refuses a key that it does not know, so each is a feature."""

@@ -6,7 +6,7 @@ import re
 from dataclasses import dataclass, field
 from pathlib import Path
 
-from fleet.model import credentials, limits
+from fleet.model import credentials, limits, mounts
 from fleet.model.errors import SpecError
 
 
@@ -30,6 +30,8 @@ class Settings:
     spool_bytes: int
     cache_bytes: int
     data_cache_bytes: int
+    image_cache_bytes: int
+    allowed_mounts: dict[str, bool] = field(hash=False)
     log_bytes_per_s: float
     http: str | None
     webhook_url: str | None = field(repr=False)
@@ -62,6 +64,8 @@ class Settings:
             spool_bytes=int(_number("FLEET_SPOOL_MIB", 1024) * limits.MIB),
             cache_bytes=int(_number("FLEET_CACHE_MIB", 16384) * limits.MIB),
             data_cache_bytes=int(_number("FLEET_DATA_CACHE_MIB", 16384) * limits.MIB),
+            image_cache_bytes=int(_number("FLEET_IMAGE_CACHE_MIB", 102400) * limits.MIB),
+            allowed_mounts=_mount_roots("FLEET_ALLOWED_MOUNTS"),
             log_bytes_per_s=_number("FLEET_LOG_MIB_PER_S", 1) * limits.MIB,
             http=_text("FLEET_HTTP"),
             webhook_url=_text("FLEET_WEBHOOK_URL"),
@@ -99,6 +103,13 @@ def listening_address(text: str) -> tuple[str, int]:
 
 def _text(name: str) -> str | None:
     return os.environ.get(name, "").strip() or None
+
+
+def _mount_roots(name: str) -> dict[str, bool]:
+    try:
+        return mounts.parse_roots(_text(name) or "")
+    except ValueError as error:
+        raise SpecError(f"{name} {error}") from None
 
 
 def _number(name: str, default: float) -> float:
