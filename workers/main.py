@@ -11,7 +11,7 @@ from fleet.model import layout
 from fleet.model.errors import SpecError
 from fleet.system import files, processes, versions
 from fleet.system.settings import Settings
-from workers.node import orphans, run_as
+from workers.node import cgroups, orphans, run_as
 from workers.node.fork_servers import ForkServerPool
 from workers.node.hardware import NodeResources
 from workers.node.sockets import SocketFolder
@@ -24,6 +24,7 @@ def serve(settings: Settings, name: str, offered: NodeResources) -> None:
     settings.required_redis_url()
     processes.raise_file_limit()
     orphans.adopt()
+    cgroups.adopt()
     settings = run_as.assume(settings)
     folder = settings.home / "nodes" / layout.segment(name)
     files.make_private_folder(folder)

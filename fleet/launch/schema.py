@@ -23,6 +23,7 @@ _AS_WRITTEN = {
     "name": {"type": ["string", "number", "null"]},
     "placement": {"type": "string", "pattern": "^([Ss][Tt][Rr][Ii][Cc][Tt][-_])?(PACK|pack|SPREAD|spread)$"},
     "memory_per_worker": {"type": ["number", "string"], "description": "Bytes, or a size such as 4GiB."},
+    "memory_limit": {"type": ["number", "string", "null"], "description": "Bytes, or a size such as 16GiB."},
     "hang_timeout_s": _TIME,
     "time_limit_s": _TIME,
     "workers": {

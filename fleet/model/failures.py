@@ -19,6 +19,9 @@ HANG = "Hang"
 LATE = "LateRank"
 """The type of a `process` failure of a rank that did not fail itself, but kept others waiting until they did."""
 
+MEMORY_LIMIT = "MemoryLimit"
+"""The type of a `process` failure of a rank that was killed for passing the job's `memory_limit`."""
+
 PEER_ERROR = re.compile(
     r"Connection (closed|reset) by peer|Broken pipe|Read error|Connection refused|connectFullMesh"
     r"|gloo/transport|NCCL (error|communicator)|ncclRemoteError|Dist(Network|Store|Backend)Error"

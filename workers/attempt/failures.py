@@ -9,7 +9,7 @@ from typing import Literal
 
 from fleet.model import limits
 from fleet.model.errors import DamagedCheckpointError, FleetError, StorageError
-from fleet.model.failures import NODE_UNFIT, STORAGE_AWAY, Failure
+from fleet.model.failures import MEMORY_LIMIT, NODE_UNFIT, STORAGE_AWAY, Failure
 from workers.errors import NodeError, SetupError
 
 _TRACEBACK = "Traceback (most recent call last):"
@@ -33,6 +33,15 @@ def is_node_trouble(error: BaseException) -> bool:
 
 def unfit(node: str, problem: object) -> Failure:
     return Failure("node", NODE_UNFIT, f"node {node} cannot run it for now: {problem}")
+
+
+def over_memory_limit(limit_bytes: int, used_bytes: int, *, by_kernel: bool) -> Failure:
+    used = f"{limits.size(used_bytes)}{' and asked for more' if by_kernel else ''}"
+    message = (
+        f"killed for passing its memory limit of {limits.size(limit_bytes)}: with its child processes it used {used} "
+        "(raise memory_limit, or try a smaller batch or fewer DataLoader workers)"
+    )
+    return Failure("process", MEMORY_LIMIT, message, exit_code=-signal.SIGKILL)
 
 
 def from_error(error: BaseException, node: str, *, otherwise: Literal["setup", "process"] = "setup") -> Failure:

@@ -14,7 +14,7 @@ import psutil
 
 from fleet.client import driver_backend
 from fleet.model import events
-from fleet.model.failures import NODE_UNFIT, Failure
+from fleet.model.failures import MEMORY_LIMIT, NODE_UNFIT, Failure
 from fleet.system import processes, sigterms, worker_calls
 from fleet.system.shared_counters import SharedCounters
 from fleet.train.link import SOCKET_VARIABLE
@@ -23,6 +23,7 @@ from workers.attempt.context import AttemptContext
 from workers.attempt.driver_socket import DriverSocket
 from workers.attempt.flight_recorder import FlightRecorder
 from workers.attempt.listener import Listener
+from workers.attempt.memory_limit import MemoryLimit
 from workers.attempt.rank_messages import RankMessages
 from workers.attempt.rank_socket import RankSocket
 from workers.attempt.rank_state import Event, RankState
@@ -139,22 +140,38 @@ class RankProcess:
             self._outputs = [
                 stack.enter_context(contextlib.closing(LogPipe(ctx, self.rank, name))) for name in ("stderr", "stdout")
             ][::-1]
-            try:
-                self.child = await launch.server.spawn(request, [output.write_end for output in self._outputs])
-            finally:
-                for output in self._outputs:
-                    os.close(output.write_end)
+            limit = None
+            if ctx.spec.memory_limit and not ctx.is_driver:  # A sweep's limit is for its trials.
+                limit = MemoryLimit(ctx, self.rank, ctx.spec.memory_limit, self._end_with)
+                stack.callback(limit.close)
+            self.child = await self._spawn(launch.server, request, limit)
             self.advance("start")
             self.send(events.RankClaimed(*ctx.ids, self.rank, self.child.pid))
             ctx.log.info("rank started", rank=self.rank, pid=self.child.pid)
             self._profile.add(self.rank, self.child, self.counters)
             if self.state.is_interrupted or self.failure:
                 self.kill()
+            if limit:
+                await limit.enforce(self.child, is_forked="exec" not in request)
             code = await self.child.exited
+            if limit:
+                limit.check_exit()
         self._profile.end(self.rank)
         for timer in self._timers:
             timer.cancel()
         self._record_exit(code, self.counters, oom_kills)
+
+    async def _spawn(self, server: ForkServer, request: dict[str, Any], limit: MemoryLimit | None) -> Child:
+        descriptors = [output.write_end for output in self._outputs]
+        try:
+            return await (limit.spawn(server, request, descriptors) if limit else server.spawn(request, descriptors))
+        finally:
+            for descriptor in descriptors:
+                os.close(descriptor)
+
+    def _end_with(self, failure: Failure) -> None:
+        self.fail(failure)
+        self.kill()
 
     def send(self, event: events.RankEvent) -> None:
         """Tell the coordinator something about this process, unless another has taken its place."""
@@ -210,7 +227,9 @@ class RankProcess:
 
     def fail(self, failure: Failure) -> None:
         if self.failure is None:
-            if failure.kind == "process" and self.messages.disk_full:
+            if failure.type == MEMORY_LIMIT:
+                pass  # Neither a disk nor a snapshot can be to blame.
+            elif failure.kind == "process" and self.messages.disk_full:
                 problem = f"its disk had no room for a checkpoint of rank {self.rank}, in {self._ctx.node.folder}"
                 failure = failures.unfit(self._ctx.node.name, problem)
             elif failure.kind == "process" and (failure.exit_code or 0) > 0 and (full := self._full_disk()):
@@ -293,8 +312,7 @@ class RankProcess:
             listener.repair()
         self._stopped_s = self._stopped_s + elapsed_s if _is_stopped(self.messages.session_pid or self.child.pid) else 0
         if self._stopped_s >= _STOPPED_FOR_S:
-            self.fail(Failure("process", "Stopped", f"the process has been stopped for {_STOPPED_FOR_S:g} s"))
-            self.kill()
+            self._end_with(Failure("process", "Stopped", f"the process has been stopped for {_STOPPED_FOR_S:g} s"))
         elif not self._ctx.is_driver and self.rank in self._ctx.trainers:
             reads = sum(output.reads for output in self._outputs)
             steps = max(self.counters.steps, self.messages.rows)

@@ -27,6 +27,7 @@ from workers.attempt.lifecycle import NodeAttempt
 from workers.attempt.rank_process import RankProcess
 from workers.errors import printable
 from workers.memory_snapshots.holdings import Holdings
+from workers.node import cgroups
 from workers.node.context import Node
 from workers.node.health import Health
 from workers.node.memory_guard import MemoryGuard
@@ -316,7 +317,8 @@ class Agent:
         self._is_member = member == self.node.info.incarnation
         if self._is_member:
             if not self._was_member:
-                log.info("joined", address=self.node.info.address)
+                enforcer = "cgroup" if cgroups.delegated() else "watching"
+                log.info("joined", address=self.node.info.address, memory_limits=enforcer)
             self._was_member, self._joined_at, self._name_holder = True, 0.0, None
         elif member and self._was_member and await self._may_be_alive(member):
             return

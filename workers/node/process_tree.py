@@ -18,6 +18,10 @@ def resident_bytes(pid: int) -> int:
     return sum(_read_each(pid, lambda process: process.memory_info().rss))
 
 
+def unique_bytes(pid: int) -> int:
+    return sum(_read_each(pid, lambda process: process.memory_full_info().uss))
+
+
 def open_for_writing(pid: int) -> set[str]:
     opened = _read_each(pid, psutil.Process.open_files)
     return {file.path for files in opened for file in files if getattr(file, "mode", "w") != "r"}
