@@ -1,4 +1,4 @@
-"""infra/systemd, as far as it can be checked without starting a unit."""
+"""infra/systemd, as far as it can be checked without starting a unit. tests/systemd starts them."""
 
 import os
 import re

@@ -1,0 +1,1 @@
+"""infra/systemd under a real systemd, in a QEMU guest."""
