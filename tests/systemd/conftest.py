@@ -80,6 +80,7 @@ def _install(guest):
         )
         if service != "flower":
             text += "".join(f"{name}={value}\n" for name, value in STORAGE.items())
+        text += "FLEET_NODE_TIMEOUT_S=120\nFLEET_DRAIN_S=120\n"  # An emulated processor is slow.
         if service == "worker":
             text += "WORKER_OPTIONS=--cpus 4\n"
         in_checkout([copy.replace("worker", service)])

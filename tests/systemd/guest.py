@@ -8,6 +8,7 @@ import socket
 import subprocess
 import tempfile
 import textwrap
+import time
 from pathlib import Path
 
 from tests.harness.processes import Process, program, until
@@ -15,6 +16,9 @@ from tests.systemd import image
 
 PATIENCE_S = 900
 """Without KVM, the guest is ten or twenty times slower than its host."""
+
+_FOR_EMULATION = "mitigations=off norandmaps tsc=reliable clocksource=tsc init_on_alloc=0"
+"""With libraries at the same addresses in every process, for one, QEMU translates their code only once."""
 
 
 class Guest:
@@ -24,14 +28,14 @@ class Guest:
         self._sockets = tempfile.TemporaryDirectory()  # A test's own folder can be too long for a socket's path.
         self._address = Path(self._sockets.name, "agent")
         # Some virtual machines have a /dev/kvm without the processor's support, in which a stock kernel hangs.
-        accelerators = ["kvm", "tcg"] if {"vmx", "svm"} & set(Path("/proc/cpuinfo").read_text().split()) else ["tcg"]
+        has_kvm = os.access("/dev/kvm", os.W_OK) and {"vmx", "svm"} & set(Path("/proc/cpuinfo").read_text().split())
+        # Emulated processors spend much of their time waiting for each other, so there is one, of a simple kind.
+        processors = "-accel kvm -cpu host -smp 2" if has_kvm else "-accel tcg -cpu Westmere -smp 1"
         command = [
             *(program("qemu-system-x86_64"), "-nodefaults", "-nic", "none", "-display", "none", "-no-reboot"),
-            *(word for name in accelerators for word in ("-accel", name)),
-            *("-cpu", "max", "-smp", 2, "-m", "5G", "-serial", "stdio"),
+            *(*processors.split(), "-m", "5G", "-serial", "stdio"),
             *("-kernel", built / "kernel", "-initrd", built / "initrd"),
-            # With libraries at the same addresses in every process, QEMU translates their code only once.
-            *("-append", "root=/dev/vda rw console=ttyS0 panic=-1 mitigations=off norandmaps"),
+            *("-append", f"root=/dev/vda rw console=ttyS0 panic=-1 {_FOR_EMULATION}"),
             *("-drive", f"file={built / 'disk'},if=virtio,format=raw,snapshot=on"),
             *("-drive", f"file={files},if=virtio,format=raw,readonly=on"),
             *("-chardev", f"socket,id=agent,path={self._address},server=on,wait=off", "-device", "virtio-serial"),
@@ -60,7 +64,10 @@ class Guest:
         """Run it with bash as root, and return the finished process. It stops at the first command that fails."""
         arguments = ["-ec", textwrap.dedent(script)]
         pid = self._ask("guest-exec", {"path": "/bin/bash", "arg": arguments, "capture-output": True})["pid"]
-        status = self.until(lambda: (now := self._ask("guest-exec-status", {"pid": pid}))["exited"] and now, script)
+        began = time.monotonic()
+        while not (status := self._ask("guest-exec-status", {"pid": pid}))["exited"]:
+            assert (waited_s := time.monotonic() - began) < PATIENCE_S, f"gave up waiting for {script}"
+            time.sleep(min(0.1 + waited_s / 4, 2))  # Each question costs the guest a line in its journal.
         out, err = (base64.b64decode(status.get(key, "")).decode(errors="replace") for key in ("out-data", "err-data"))
         done = subprocess.CompletedProcess(script, status.get("exitcode", -1), out, err)
         assert not (check and done.returncode), f"{script}\nexit code {done.returncode}\n{out[-4000:]}\n{err[-4000:]}"

@@ -32,14 +32,14 @@ TRAINING = """
             break
         if step == first + 5:
             print(f"attempt {attempt} is training")
-            if attempt == os.environ["LAST"]:
+            if attempt != "1":
                 break
-        time.sleep(0.1)
+        time.sleep(2 if step > first + 5 else 0)
 """
 
 
-def train(site, *options, last=2):
-    job = site.submit(TRAINING, "--workers", 2, "--env", f"LAST={last}", *options)
+def train(site, *options):
+    job = site.submit(TRAINING, "--workers", 2, *options)
     site.wait_for_line(job, "attempt 1 is training")
     return job
 
@@ -84,7 +84,7 @@ def test_a_killed_worker_comes_back_without_its_old_ranks_or_their_cgroups(site)
     job = train(site, "--memory-limit", "1GiB")
     processes, cgroups = jobs_processes(site), site.rank_cgroups()
     assert len(cgroups) == 2
-    site.guest.run("systemctl kill --kill-whom=main --signal=KILL fleet-worker")
+    site.guest.run(f"kill -9 {site.unit('worker', 'MainPID')}")
     assert site.finish(job)["failures"] == 0
     assert "attempt 2 begins after step 3." in site.log(job)
     assert not processes & jobs_processes(site)
