@@ -66,7 +66,8 @@ class Guest:
         pid = self._ask("guest-exec", {"path": "/bin/bash", "arg": arguments, "capture-output": True})["pid"]
         began = time.monotonic()
         while not (status := self._ask("guest-exec-status", {"pid": pid}))["exited"]:
-            assert (waited_s := time.monotonic() - began) < PATIENCE_S, f"gave up waiting for {script}"
+            waited_s = time.monotonic() - began
+            assert waited_s < PATIENCE_S, f"gave up waiting for {script}"
             time.sleep(min(0.1 + waited_s / 4, 2))  # Each question costs the guest a line in its journal.
         out, err = (base64.b64decode(status.get(key, "")).decode(errors="replace") for key in ("out-data", "err-data"))
         done = subprocess.CompletedProcess(script, status.get("exitcode", -1), out, err)
