@@ -11,8 +11,8 @@ TOOLS := .tools/.installed
 RESILIENCE := tests/chaos tests/resilience tests/train/recovery tests/launch/test_trial_recovery.py
 INTEGRATIONS := .venv/.integrations .venv/horovod/.installed
 
-.PHONY: setup demo test test-resilience test-teams test-operations test-integrations test-environments test-manual test-versions test-gpu test-capacity gpu-bundle \
-	lint bench chaos clean
+.PHONY: setup demo lint test test-resilience test-teams test-manual test-operations test-integrations test-environments \
+	test-capacity test-systemd test-versions test-gpu gpu-bundle bench chaos clean
 
 # An editable install has no bytecode, and Python may have been told not to write any.
 setup: $(VENV) $(TOOLS)
@@ -39,7 +39,7 @@ lint: $(VENV)
 
 test: setup lint
 	.venv/bin/pytest -q -n $(JOBS) --dist worksteal $(addprefix --ignore=,$(RESILIENCE)) \
-		$(addprefix --ignore=tests/,manual operations integrations environments teams versions gpu capacity/real)
+		$(addprefix --ignore=tests/,manual operations integrations teams environments capacity/real systemd versions gpu)
 
 # The slower tests of faults: long uploads, failovers, replaced ranks, a second S3 server, an upgrade, and a short chaos run.
 test-resilience: setup
@@ -67,6 +67,11 @@ test-capacity: setup .venv/.capacity
 .venv/.capacity: requirements-capacity.txt | $(VENV)
 	.venv/bin/pip install -q -c requirements-dev.txt -r $<
 	touch $@
+
+# infra/systemd and cgroup v2, in a QEMU guest that it builds in .guest. It needs root, on x86-64.
+test-systemd: setup
+	scripts/install_packages.sh qemu-system-x86_64:qemu-system-x86 mmdebstrap:mmdebstrap mkfs.ext4:e2fsprogs
+	.venv/bin/pytest -q --timeout 3600 tests/systemd
 
 # Lightning, Transformers, Accelerate, DeepSpeed and Horovod. It downloads distilgpt2 from Hugging Face.
 test-integrations: setup $(INTEGRATIONS)
@@ -125,4 +130,4 @@ chaos: setup
 	.venv/bin/python -m tests.chaos --faults $(FAULTS) --seed $(SEED)
 
 clean:
-	rm -rf .venv .tools .versions dist
+	rm -rf .venv .tools .versions .guest dist

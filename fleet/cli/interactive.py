@@ -25,7 +25,7 @@ _ENDING_S = 10.0
 _OF_RUN = (
     "cpus_per_worker", "gpus_per_worker", "memory_per_worker", "resource", "label", "priority", "pool", "project",
     "time_limit_s", "input", "if_unplaceable", "name", "tag", "env", "secret", "python", "pip", "uv", "conda", "image",
-    "mount", "working_dir", "sets",
+    "mount", "memory_limit", "working_dir", "sets",
 )  # fmt: skip
 
 

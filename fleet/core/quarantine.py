@@ -5,7 +5,7 @@ import hashlib
 from fleet.core import changes, index, wording
 from fleet.model.attempts import Attempt
 from fleet.model.commands import Decision
-from fleet.model.failures import Failure
+from fleet.model.failures import MEMORY_LIMIT, Failure
 from fleet.model.jobs import Job
 from fleet.model.nodes import Closure, EarlyFailure
 from fleet.model.state import State
@@ -24,7 +24,7 @@ def record_failure(state: State, out: Decision, job: Job, attempt: Attempt, caus
     is_early = not got_somewhere and out.now - attempt.started_at <= _QUICK_S
     if node is None or cause.kind not in ("process", "setup") or not is_early:
         return
-    if job.wanted.resume_drill:  # Its ranks are killed on purpose.
+    if job.wanted.resume_drill or cause.type == MEMORY_LIMIT:  # Its ranks are killed on purpose.
         return
     name, program = node.info.name, _program_hash(job)
     suspect(job, name)

@@ -44,6 +44,13 @@ def test_the_kills_of_a_resume_drill_are_not_held_against_a_node(core, bad):
         core.exit(job)
 
 
+def test_a_rank_that_passes_its_memory_limit_is_not_held_against_its_node(core, bad):
+    job = core.submit(max_failures=1, memory_limit="1GiB")
+    assert nodes_of(job) == ["bad"]
+    core.crash(job, type="MemoryLimit")
+    assert (bad.faults, job.suspects, job.failures) == ([], [], 1)
+
+
 def test_a_script_that_fails_everywhere_quarantines_nothing(core, bad):
     core.exit(core.submit(command=["fine"], workers=2))
     for _ in range(10):

@@ -218,6 +218,9 @@ def _become(request: dict[str, Any], descriptors: list[int]) -> dict[str, Any]:
         request["store"]["listener"] = descriptors[0]
         return request
     processes.volunteer_for_oom_kill()
+    if request.get("held"):  # The worker closes this pipe once it has moved the process into its cgroup.
+        with open(descriptors.pop(), "rb") as pipe:
+            pipe.read()
     for target, descriptor in enumerate(descriptors, start=1):
         os.dup2(descriptor, target)
         os.close(descriptor)
