@@ -37,6 +37,8 @@ from workers.tunnels.entrance import Entrance
 
 _EXIT_DEADLINE_S = 10.0
 _STOPPED_FOR_S = 5.0
+_OWN_SIGTERM_S = 2.0
+"""How long after a rank the worker may get the same SIGTERM, from whatever is ending all of the node's processes."""
 
 
 @dataclass(frozen=True)
@@ -159,6 +161,7 @@ class RankProcess:
         self._profile.end(self.rank)
         for timer in self._timers:
             timer.cancel()
+        await self._excuse_if_node_is_stopping(code)
         self._record_exit(code, self.counters, oom_kills)
 
     async def _spawn(self, server: ForkServer, request: dict[str, Any], limit: MemoryLimit | None) -> Child:
@@ -172,6 +175,19 @@ class RankProcess:
     def _end_with(self, failure: Failure) -> None:
         self.fail(failure)
         self.kill()
+
+    async def _excuse_if_node_is_stopping(self, code: int | None) -> None:
+        """Slurm and a shutdown signal one process after another, so a rank can end before its node begins to drain."""
+        node = self._ctx.node
+        got_sigterm = code in (-signal.SIGTERM, 128 + signal.SIGTERM) or self.has_handled_sigterm
+        if self.state.signals or not (got_sigterm or code):
+            return
+        deadline = time.monotonic() + _OWN_SIGTERM_S
+        while got_sigterm and not node.stopping and time.monotonic() < deadline:
+            await asyncio.sleep(0.02)
+        if node.stopping:  # This is not `self.failure`, which must still say whether the rank's last save is whole.
+            failure = Failure("node", "NodeLost", f"node {node.name} is gone: its worker was stopped", node=node.name)
+            self.send(events.RankFailed(*self._ctx.ids, self.rank, failure))
 
     def send(self, event: events.RankEvent) -> None:
         """Tell the coordinator something about this process, unless another has taken its place."""

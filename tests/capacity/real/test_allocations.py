@@ -17,7 +17,7 @@ import fleet
 from fleet.local.local_fleet import LocalFleet
 from fleet.system.settings import Settings
 from tests.capacity.real import training
-from tests.harness import Process, cli, script, until
+from tests.harness import Process, attempt, cli, log_of, script, start, until
 from tests.manual.pages import blocks
 
 pytestmark = pytest.mark.timeout(600)
@@ -59,10 +59,10 @@ def idle_fleet(slurm, *options):
     return Batch(slurm, "#!/bin/sh\nset -e\nfleet up --slurm\nsleep 500\n", *options).says("is up")
 
 
-def of_the_manual(slurm, nodes):
+def of_the_manual(slurm, nodes, workers=2):
     """The manual's script, at this cluster's size."""
     text = re.sub(r"#SBATCH --(gpus|cpus|mem).*\n", "", blocks("docs/slurm.md", "bash")[0])
-    text = text.replace("--workers 16 --gpus-per-worker 1", "--workers 2 --max-failures 1")
+    text = text.replace("--workers 16 --gpus-per-worker 1", f"--workers {workers} --max-failures 1")
     return Batch(slurm, text, *TWO_NODES, f"--nodelist={nodes}").says("is up")
 
 
@@ -71,8 +71,8 @@ def the_job():
     return fleet.get_job("gpt")
 
 
-def nodes_of(attempt):
-    return sorted(rank["node"] for rank in attempt["ranks"])
+def nodes_of(run):
+    return sorted(rank["node"] for rank in run["ranks"])
 
 
 def own_processes():
@@ -87,9 +87,9 @@ def own_processes():
 def test_training_resumes_through_a_kill_and_a_time_limit_on_other_hosts(slurm, monkeypatch):
     training.write(monkeypatch)
     first, job = of_the_manual(slurm, "n1,n2"), the_job()
-    attempt = training.commits_in(job, 1)
-    assert nodes_of(attempt) == ["n1", "n2"]
-    os.kill(attempt["ranks"][1]["pid"], signal.SIGKILL)
+    run = training.commits_in(job, 1)
+    assert nodes_of(run) == ["n1", "n2"]
+    os.kill(run["ranks"][1]["pid"], signal.SIGKILL)
     training.commits_in(job, 2)
 
     slurm.ask("scontrol", "update", f"JobId={first.id}", "EndTime=now+290")
@@ -133,6 +133,27 @@ def test_a_job_with_no_retries_outlives_the_end_of_its_allocation(slurm, monkeyp
     training.ends_as_if_undisturbed(job)
     if ending == "a signal to the tasks alone":
         assert not [row for row in job.metrics() if row["superseded"]]
+
+
+def test_a_rank_that_slurm_signals_before_its_worker_has_not_failed(slurm):
+    first = idle_fleet(slurm, "--nodes=1")
+    job = start("print('has begun'); ATTEMPT > 1 or signal.pause()")
+    until(lambda: "has begun" in log_of(job), "the rank")
+    rank = psutil.Process(attempt(job)["ranks"][0]["pid"])
+    rank.terminate()  # Slurm signals a step's processes one after another.
+    until(lambda: not rank.is_running(), "the rank to end")
+    slurm.ask("scancel", first.id)
+    first.ends()
+    assert job.status()["state"] == "queued", log_of(job)
+
+    idle_fleet(slurm, "--nodes=1")
+    assert job.wait(180) == "succeeded", log_of(job)
+
+
+def test_the_manuals_script_does_not_spend_an_allocation_on_a_job_that_is_too_large(slurm):
+    script("")
+    assert "no present nodes can hold" in of_the_manual(slurm, "n1,n2", workers=3).ends()
+    assert the_job().status()["state"] == "failed"
 
 
 def test_the_fleet_is_private_has_only_its_share_and_excludes_a_second_allocation(slurm):
