@@ -91,7 +91,7 @@ def _provider(settings: Settings, pool: str, config: PoolConfig) -> Provider:
     if config.slurm:
         from fleet.capacity.providers.slurm import Slurm
 
-        return Slurm(config.slurm, config.node, settings.home / "slurm-logs")
+        return Slurm(config.slurm, config.node, settings.home)
     from fleet.capacity.providers.ec2 import Ec2
 
     assert config.ec2
@@ -133,7 +133,7 @@ class _Pool:
         listed = self._list(ledger)
         if (view := self._observer.read({*scaler.names, *listed})) is None:
             raise UnavailableError("no coordinator is running, and without one the autoscaler does nothing")
-        actions, config = scaler.decide(view, listed, ledger.new_names()), self._config
+        actions, config = scaler.decide(view, _with_nodes(listed, view, ledger), ledger.new_names()), self._config
         capacity, starts = scaler.capacity, len(actions.start) + scaler.postponed
         yield f"pool {self.name} has {capacity.nodes - len(actions.start)} of at most {config.max_nodes} nodes"
         if starts:
@@ -170,7 +170,7 @@ class _Pool:
             self._say(f"doing nothing for now: {problem}")
             self._publish(scaler, problem)
             return
-        actions = scaler.decide(view, self._listing, ledger.new_names())
+        actions = scaler.decide(view, _with_nodes(self._listing, view, ledger), ledger.new_names())
         ledger.store(actions.store)
         _require(lease)
         self._publish(scaler)
@@ -204,11 +204,12 @@ class _Pool:
         in_parallel(self._tell_coordinator, changes)
         for name, why in actions.cordon.items():
             self._log.info(f"closing a node, since {why}", node=name)
+        if actions.start:  # First, since no job should wait for a slow `stop`, and the lease has just been checked.
+            self._start(actions.start, view.now, ledger, scaler)
         to_stop = self._observer.safe_to_stop(actions.stop) if actions.stop else []
         for name, error in _ask_each(self._provider.stop, to_stop).items():
             self._log.info(f"could not stop a node: {error}" if error else "stopping a node", node=name)
-        if actions.start:
-            self._start(actions.start, view.now, ledger, scaler)
+        _ask_each(self._provider.clean_up, actions.forget)
         ledger.delete(actions.forget)
         for name in actions.forget:
             self._log.info("a node has gone", node=name)
@@ -237,6 +238,12 @@ class _Pool:
         if text and text != self._said:
             self._log.info(text)
         self._said = text
+
+
+def _with_nodes(listed: Listing, view: FleetView, ledger: Ledger) -> Listing:
+    """A node of ours that is in touch with the fleet exists, even if the provider's list lacks it."""
+    ready = (name for name, node in view.state.nodes.items() if node.state == "ready" and ledger.owns(name))
+    return {**dict.fromkeys(ready, "running"), **listed}
 
 
 def _ask_each(request: Callable[[str], None], names: list[str]) -> dict[str, ProviderError | None]:

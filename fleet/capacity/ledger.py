@@ -12,6 +12,9 @@ from fleet.store import documents
 from fleet.store.objects.storage import Storage
 from fleet.store.objects.transfers import in_parallel
 
+ENDING = r"-([0-9a-f]{6})-[0-9a-f]{8}"
+"""What follows the pool's name in a machine's. The group is the mark."""
+
 
 class Ledger:
     """A machine's name is its pool's, a random mark that is stored once, and a random ending.
@@ -31,7 +34,7 @@ class Ledger:
             self._marks = [mark]
 
     def owns(self, name: str) -> bool:
-        found = re.fullmatch(rf"{re.escape(self._pool)}-([0-9a-f]{{6}})-[0-9a-f]{{8}}", name)
+        found = re.fullmatch(re.escape(self._pool) + ENDING, name)
         return found is not None and found[1] in self._marks
 
     def new_names(self) -> Iterator[str]:

@@ -26,13 +26,23 @@ START_S = 300.0
 AT_ONCE = 32
 """The most machines that one decision starts. They are requested in parallel, so all are answered within `START_S`."""
 
-Listing = Mapping[str, Literal["pending", "running"]]
+
+@dataclass(frozen=True)
+class Stuck:
+    """A machine that waits in the provider's own queue, and will never leave it."""
+
+    why: str
+
+
+Listing = Mapping[str, Literal["pending", "running"] | Stuck]
 """A provider's machines, by name. A pending one waits in the provider's own queue."""
 
 _APPEAR_S = 120.0
 """How long a provider's list may lack a machine that it has started."""
 _RETURN_S = 30.0
 """A node that is no longer listed is expected back for this long, as after a restart of its worker or of Redis."""
+_STUCK_S = 60.0
+"""A provider's first word on a request may be provisional."""
 _REPEAT_S = 30.0
 _LESSON_S = 3600.0
 _UNFIT_SHOWN = 1000
@@ -69,8 +79,8 @@ class Actions:
     uncordon: list[str] = field(default_factory=list)
     cordon: dict[str, str] = field(default_factory=dict)
     """With the reason for each."""
-    stop: list[str] = field(default_factory=list)
     start: list[str] = field(default_factory=list)
+    stop: list[str] = field(default_factory=list)
     forget: list[str] = field(default_factory=list)
     """Machines that have gone. Their nodes and their records are removed."""
 
@@ -114,8 +124,12 @@ class Scaler:
         return list(self._machines)
 
     def is_settled(self, view: FleetView) -> bool:
-        """Whether every machine is a node in touch with the fleet, so that the provider's list has little to add."""
-        return all(_is_ready(view, name) and name not in view.closures for name in self._machines)
+        """Whether every machine is a node in touch with the fleet, so that the provider's list has little to add.
+
+        That is not known after a request has failed, since it may have left a machine behind.
+        """
+        are_ready = all(_is_ready(view, name) and name not in view.closures for name in self._machines)
+        return are_ready and not self.problem
 
     def lose_sight(self) -> None:
         """The fleet cannot be seen, or has no coordinator. That time must not count against any machine."""
@@ -157,7 +171,7 @@ class Scaler:
             awaited=[job_id for job_id, names in need.users.items() if not names <= joined],
             unfit=list(islice((job_id for group in unfit for _, job_id in group.jobs), _UNFIT_SHOWN)),
             blocked=need.blocked,
-            problem=self.problem,
+            problem=self.problem or self._why_full(kept),
             retry_at=self._retry_at,
         )
         return actions
@@ -180,17 +194,25 @@ class Scaler:
             self.problem = ""
         return actions.store
 
+    def _why_full(self, kept: Collection[str]) -> str:
+        leaving = next((name for name in self._machines if name not in kept), None)
+        if leaving and self.postponed and len(self._machines) >= self._config.max_nodes:
+            return f"the pool is at max_nodes until {leaving} has been stopped, and the provider no longer lists it"
+        return ""
+
     def _observe(self, machine: _Machine, view: FleetView, listed: Listing, actions: Actions) -> None:
         name, phase, now = machine.record.name, machine.record.phase, view.now
         is_ready, is_new = _is_ready(view, name), phase in ("requested", "started")
         if is_ready or name in listed:
             machine.is_seen = True
-        elif machine.is_seen or now >= machine.appears_by:
+        elif machine.is_seen or phase == "stopping":
             if is_new:
                 self._fail_join(machine, f"{name} ended before it had joined", now)
             del self._machines[name]
             actions.forget.append(name)
             return
+        elif now >= machine.appears_by:  # It is stopped before it is forgotten, in case the list is at fault.
+            self._fail_join(machine, f"{name} has not joined, and the provider has never listed it", now)
         if phase == "stopping" and is_ready and name not in view.closures:
             _advance(machine, "joined", actions)  # Its cordon has been lifted, so it is no longer safe to stop.
         if is_ready:
@@ -205,6 +227,9 @@ class Scaler:
             machine.unusable_since = None
         elif machine.unusable_since is None:
             machine.unusable_since = now
+        elif is_new and isinstance(stuck := listed.get(name), Stuck):
+            if now - machine.unusable_since >= min(_STUCK_S, self._config.join_timeout):
+                self._fail_join(machine, f"{name} cannot start: {stuck.why}", now)
         elif is_new and machine.is_seen and now - machine.unusable_since >= self._config.join_timeout:
             self._fail_join(machine, f"{name} has not joined within {self._config.join_timeout:g} s", now)
 
@@ -275,11 +300,11 @@ class Scaler:
         return ""
 
     def _retire(self, machine: _Machine, view: FleetView, actions: Actions, why: str) -> None:
-        name = machine.record.name
+        name, has_had_time = machine.record.name, machine.is_seen or view.now >= machine.appears_by
         if name not in view.closures:
             if _is_due(machine, "cordon", view.now):
                 actions.cordon[name] = why
-        elif name not in view.busy and machine.is_seen and _is_due(machine, "stop", view.now):
+        elif name not in view.busy and has_had_time and _is_due(machine, "stop", view.now):
             _advance(machine, "stopping", actions)
             actions.stop.append(name)
 

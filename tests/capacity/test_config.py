@@ -8,6 +8,8 @@ import pytest
 import typer.main
 
 from fleet.capacity import config_file
+from fleet.capacity.config import CommandsConfig
+from fleet.capacity.providers.commands import Commands
 from fleet.cli import application, up
 from fleet.local.allocations import Allocations
 from fleet.model.errors import SpecError, UnavailableError
@@ -37,6 +39,23 @@ def load(text):
 def test_a_mistake_in_the_file_is_named(text, message):
     with pytest.raises(SpecError, match=re.escape(message)):
         load(text)
+
+
+@pytest.mark.parametrize(
+    ("printed", "states"),
+    [
+        ("{a}\r\n{b} pending\r\n", ["running", "pending"]),
+        ("{a}\t{b}\n", ["running", "running"]),
+        ("ID  NAME\n17  {a}.internal\n18  pod/{b}\n", ["running", "running"]),
+        ('["{a}", "a100.x-3fa9c1-0000000b"]', ["running", "running"]),
+        ("{a}\n{b}-disk\nbig-{b}\nbig.{b}\n", ["running"]),
+    ],
+)
+def test_a_machine_is_found_wherever_the_list_command_prints_its_name(printed, states):
+    names = {key: f"A100.x-3fa9c1-0000000{key}" for key in "ab"}
+    Path("listed").write_text(printed.format(**names))
+    provider = Commands("A100.x", CommandsConfig(start="false", list="cat listed", stop="false"))
+    assert provider.machines() == dict(zip(names.values(), states, strict=False))
 
 
 def test_the_manuals_files_load_and_the_worker_takes_their_options():

@@ -241,6 +241,24 @@ def test_a_machine_in_the_providers_own_queue_is_not_given_up_on():
         assert (actions.cordon, actions.start, scaler.capacity.awaited) == ({}, [], [job.id])
 
 
+def test_a_machine_that_the_provider_never_lists_is_stopped_all_the_same():
+    world = World(faults=Faults(dud=1, list_lag_s=1e12), max_nodes=1)
+    world.submit()
+    world.run(1000)  # The simulator checks that no running machine is forgotten.
+    assert len(world.machines) > 1
+    assert "the provider has never listed it" in world.scaler.capacity.problem
+
+
+def test_a_job_that_waits_for_a_machine_to_be_stopped_is_told_so():
+    world = World(max_nodes=1)
+    world.submit()
+    scaler = Scaler("default", world.config, [MachineRecord("a", 0, "stopping")])
+    view = FleetView(world.state, frozenset(), {"a": Closure("drained", CORDON, 1e9)}, 0)
+    actions = scaler.decide(view, {"a": "running"}, iter("b"))
+    assert (actions.stop, actions.start) == (["a"], [])
+    assert "at max_nodes until a has been stopped" in scaler.capacity.problem
+
+
 def test_nodes_that_lack_what_was_declared_are_not_started_again_and_again():
     world = World()
     world.announced = replace(world.announced, features=[])

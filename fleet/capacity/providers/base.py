@@ -32,6 +32,9 @@ class Provider(Protocol):
     def stop(self, name: str) -> None:
         """Give the machine back. It may have gone already."""
 
+    def clean_up(self, name: str) -> None:
+        """Remove what a machine that has gone has left behind."""
+
 
 def run(what: str, command: Sequence[str], environment: Mapping[str, str], given: str = "") -> str:
     """Run a program, and return what it has printed.

@@ -1,9 +1,12 @@
 """Machines that the operator's own shell commands start, list and stop."""
 
 import os
+import re
 from collections.abc import Sequence
+from typing import Literal
 
 from fleet.capacity.config import CommandsConfig
+from fleet.capacity.ledger import ENDING
 from fleet.capacity.providers.base import run
 from fleet.capacity.scaler import Listing
 
@@ -13,16 +16,25 @@ class Commands:
 
     def __init__(self, pool: str, config: CommandsConfig) -> None:
         self._pool, self._config = pool, config
+        self._name = re.compile(rf"(?<![\w.-]){re.escape(pool)}({ENDING})(?![\w-])", re.IGNORECASE)
 
     def start(self, name: str, worker_options: list[str]) -> None:
         self._run("start", self._config.start, name, worker_options)
 
     def machines(self) -> Listing:
-        lines = filter(None, map(str.split, self._run("list", self._config.list).splitlines()))
-        return {words[0]: "pending" if words[1:2] == ["pending"] else "running" for words in lines}
+        """Tools print names in tables, paths and JSON, and a machine that is overlooked would be paid for unseen."""
+        found: dict[str, Literal["pending", "running"]] = {}
+        for line in self._run("list", self._config.list).splitlines():
+            for name in self._name.finditer(line):
+                is_pending = line[name.end() :].split(maxsplit=1)[:1] == ["pending"]
+                found[self._pool + name[1].lower()] = "pending" if is_pending else "running"
+        return found
 
     def stop(self, name: str) -> None:
         self._run("stop", self._config.stop, name)
+
+    def clean_up(self, name: str) -> None:
+        """That is the job of `stop`."""
 
     def _run(self, key: str, script: str, name: str = "", arguments: Sequence[str] = ()) -> str:
         # Without pipefail, a list whose first command has failed would say that there are no machines.

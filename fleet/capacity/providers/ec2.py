@@ -85,6 +85,9 @@ class Ec2:
             with _explained():
                 self._client.terminate_instances(InstanceIds=ids)
 
+    def clean_up(self, name: str) -> None:
+        """An instance's disks go with it, as its template says."""
+
     def _instances(self, tag: str, value: str) -> list[Any]:
         filters = [{"Name": f"tag:{tag}", "Values": [value]}, {"Name": "instance-state-name", "Values": _NOT_ENDED}]
         with _explained():

@@ -2,21 +2,30 @@
 
 import math
 import os
+import re
 import shlex
+import shutil
+import threading
 from pathlib import Path
+from typing import Literal
 
 from fleet.capacity.config import NodeShape, SlurmConfig
 from fleet.capacity.providers.base import ProviderError, RefusedError, run
-from fleet.capacity.scaler import Listing
-from fleet.model import limits
+from fleet.capacity.scaler import Listing, Stuck
+from fleet.model import layout, limits
 from fleet.system import files, processes, slurm
 
 _WAITING = ("PENDING", "CONFIGURING")
+_NEVER = re.compile(
+    r"Partition(TimeLimit|Config)|BadConstraints|DependencyNeverSatisfied|(Account|QOS)NotAllowed"
+    r"|QOSMin\w+|\w*Max\w+Per(Job|Node)(Limit)?|launch.failed.requeued.held"
+)
+"""Slurm accepts a job that breaks one of these rules, and then keeps it pending for ever."""
 
 
 class Slurm:
-    def __init__(self, config: SlurmConfig, shape: NodeShape, logs: Path) -> None:
-        self._config, self._shape, self._logs = config, shape, logs
+    def __init__(self, config: SlurmConfig, shape: NodeShape, home: Path) -> None:
+        self._config, self._shape, self._home, self._logs = config, shape, home, home / "slurm-logs"
 
     def start(self, name: str, worker_options: list[str]) -> None:
         shape, config = self._shape, self._config
@@ -41,9 +50,21 @@ class Slurm:
             raise
 
     def machines(self) -> Listing:
-        command = ["squeue", "--noheader", "--all", f"--user={os.getuid()}", "--format=%T %j"]
-        jobs = (line.partition(" ") for line in run("squeue", command, slurm.unfiltered_environment()).splitlines())
-        return {name: "pending" if state in _WAITING else "running" for state, _, name in jobs}
+        command = ["squeue", "--noheader", "--all", f"--user={os.getuid()}", "--format=%T|%P|%r|%j"]
+        jobs = (line.split("|") for line in run("squeue", command, slurm.unfiltered_environment()).splitlines())
+        return {fields[-1]: _state(*fields[:3]) for fields in jobs if len(fields) >= 4}
 
     def stop(self, name: str) -> None:
         run("scancel", ["scancel", f"--user={os.getuid()}", f"--name={name}"], slurm.unfiltered_environment())
+
+    def clean_up(self, name: str) -> None:
+        """No worker has this name again, and its caches would fill the shared FLEET_HOME. NFS deletes them slowly."""
+        threading.Thread(target=shutil.rmtree, args=[self._home / "nodes" / layout.segment(name), True]).start()
+
+
+def _state(state: str, partitions: str, reason: str) -> Literal["pending", "running"] | Stuck:
+    if state not in _WAITING:
+        return "running"
+    if _NEVER.fullmatch(reason) and "," not in partitions:  # Of several partitions, the reason is only one's.
+        return Stuck(f"Slurm holds its job for the reason {reason}")
+    return "pending"

@@ -18,7 +18,8 @@ import fleet
 from fleet.capacity.config import Ec2Config
 from fleet.capacity.providers.base import RefusedError
 from fleet.capacity.providers.ec2 import Ec2
-from fleet.store.redis import keys
+from fleet.store.redis import autoscaling, keys
+from fleet.system.settings import Settings
 from tests.capacity.real import training
 from tests.harness import Gate, Process, attempt, cli, log_of, script, start, until
 from tests.harness.cluster import FLEET
@@ -174,6 +175,28 @@ def test_a_node_that_never_joins_is_stopped_and_another_fleets_machine_is_not(ne
     job.cancel()
     site.becomes_empty()
     assert "abcdef" not in autoscaler.output()
+
+
+def test_a_start_that_fails_half_way_is_not_repeated_while_its_machine_exists(new_site):
+    site = new_site()
+    site.configure(commands={**COMMANDS, "start": COMMANDS["start"] + "exit 1"}, max_nodes=1)
+    (site.folder / "duds").touch()
+    site.autoscale()
+    job = start("")
+    says(job, "the start command exited with 1")
+    until(lambda: "tries again" not in job.why()["autoscaler"] or len(site.requests) > 1, "the delay to pass")
+    assert (autoscaling.capacity(site.cluster.redis.client, "default")["nodes"], len(site.requests)) == (1, 1)
+    job.cancel()
+    site.becomes_empty()
+
+
+def test_a_node_that_has_no_record_and_is_not_listed_is_stopped_once_it_is_idle(new_site):
+    site = new_site()
+    site.configure(commands={**COMMANDS, "start": COMMANDS["start"] + "exit 1", "list": "true"})
+    site.autoscale()
+    job = start("")
+    assert job.wait(200) == "succeeded", log_of(job)
+    site.becomes_empty()
 
 
 def test_a_sweep_waits_for_a_pool_that_has_no_nodes(new_site):
@@ -344,4 +367,15 @@ def test_slurm_takes_a_pool_from_no_nodes_to_a_finished_gang_and_back(slurm, new
     slurm.ask("scancel", "--batch", "--signal=TERM", first)  # What Slurm sends before the time limit.
     training.commits_in(job, 3)
     training.ends_as_if_undisturbed(job)
+    site.becomes_empty(slurm.jobs)
+    until(lambda: not os.listdir(Settings.load().home / "nodes"), "the workers' folders to go")
+
+
+def test_a_job_that_slurm_would_never_start_is_cancelled_and_explained(slurm, new_site):
+    slurm.ask("scontrol", "create", "PartitionName=short", "Nodes=ALL", "MaxTime=10")
+    site = new_site()
+    site.configure(slurm={"options": ["--partition=short", "--time=30"]}, join_timeout=5)
+    site.autoscale()
+    says(job := start(""), "cannot start: Slurm holds its job for the reason PartitionTimeLimit")
+    job.cancel()
     site.becomes_empty(slurm.jobs)
