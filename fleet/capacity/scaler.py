@@ -107,6 +107,8 @@ class Scaler:
         }
         self._learned = self._declared, 0.0
         """What the last node to join really offered, and until when that is believed."""
+        self._missing: dict[str, tuple[list[str], float]] = {}
+        """The paths that each node has found missing as it tried jobs, and until when that holds for new nodes."""
         self._refusals = self._failed_joins = 0
         self._failed_at = self._retry_at = 0.0
         self._short_since: float | None = None
@@ -148,7 +150,7 @@ class Scaler:
         coming = [name for name in self._machines if name not in joined and self._is_coming(view, name)]
         coming.sort(key=lambda name: listed.get(name) != "running")
         kept = dict.fromkeys([*usable, *coming][: self._config.max_nodes])
-        template = self._learned[0] if now < self._learned[1] else self._declared
+        template = self._template(now)
         spares = self._spares(view, kept, template)
         need = demand.estimate(self._in_use(view, kept), self._pool, spares, now)
         needed = need.spares | view.busy.intersection(kept)
@@ -194,6 +196,12 @@ class Scaler:
             self.problem = ""
         return actions.store
 
+    def _template(self, now: float) -> NodeInfo:
+        """What a new node is expected to offer."""
+        self._missing = {name: each for name, each in self._missing.items() if now < each[1] or name in self._machines}
+        paths = {path for found, until in self._missing.values() if now < until for path in found}
+        return replace(self._learned[0] if now < self._learned[1] else self._declared, missing_paths=sorted(paths))
+
     def _why_full(self, kept: Collection[str]) -> str:
         leaving = next((name for name in self._machines if name not in kept), None)
         if leaving and self.postponed and len(self._machines) >= self._config.max_nodes:
@@ -219,6 +227,8 @@ class Scaler:
             machine.was_leaving = view.state.nodes[name].info.leaving
         if self._is_usable(view, name):
             machine.unusable_since, machine.has_failed = None, False
+            if (paths := view.state.nodes[name].info.missing_paths) != self._missing.get(name, ([], 0))[0]:
+                self._missing[name] = list(paths), now + _LESSON_S
             if is_new:
                 _advance(machine, "joined", actions)
                 self._failed_joins, self.problem = 0, self.problem if self._refusals else ""
@@ -362,5 +372,4 @@ def _lesser(declared: NodeInfo, real: NodeInfo) -> NodeInfo:
         features=[name for name in declared.features if name in real.features],
         lacks=sorted({*declared.lacks, *real.lacks}),
         mount_roots=real.mount_roots if declared.mount_roots else {},
-        missing_paths=real.missing_paths,
     )

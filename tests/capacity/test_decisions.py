@@ -8,6 +8,7 @@ import pytest
 
 from fleet.capacity.scaler import CORDON, FleetView, MachineRecord, Scaler
 from fleet.model import events, resources
+from fleet.model.failures import NODE_UNFIT, Failure
 from fleet.model.jobs import Job
 from fleet.model.nodes import Closure, Node
 from fleet.model.spec import parse_spec
@@ -265,6 +266,22 @@ def test_nodes_that_lack_what_was_declared_are_not_started_again_and_again():
     job = world.submit(workers=8, workers_per_node=8)
     world.run(3000)
     assert (len(world.machines), world.running, world.scaler.capacity.unfit) == (1, [], [job.id])
+
+
+def test_nodes_are_not_started_again_and_again_for_a_mount_that_they_turn_out_to_lack():
+    world = World(node={**NODE, "mounts": "/data"})
+    job, end = world.submit(mount="/data/typo:data"), 3000
+    while world.now < end:
+        world.run(5)
+        if job.attempt and world.now > job.attempt.started_at + 10:  # A worker finds out only when it tries.
+            (rank,) = job.attempt.ranks
+            info = replace(world.state.nodes[rank.node].info, missing_paths=["/data/typo"])
+            ids, failure = (job.id, job.attempt.token, 0), Failure("node", NODE_UNFIT, "no such path", node=rank.node)
+            world.tell(events.NodeJoined(info), events.RankFailed(*ids, failure), events.RankExited(*ids, 0, 1, True))
+    assert (len(world.machines), world.running, world.scaler.capacity.unfit) == (1, [], [job.id])
+    for _ in range(15):
+        world.run(100)
+    assert len(world.machines) == 2  # The path may have been made since.
 
 
 def test_time_in_which_the_fleet_cannot_be_seen_counts_against_no_machine():
