@@ -21,7 +21,7 @@ from fleet.local.kept_sources import KeptSources
 from fleet.model import layout
 from fleet.model.errors import UnavailableError
 from fleet.store.redis import keys
-from fleet.system import files, processes, slurm
+from fleet.system import compat_variables, files, processes, slurm
 from fleet.system.settings import Settings
 
 if TYPE_CHECKING:
@@ -188,7 +188,7 @@ class LocalFleet:
 
         path = self._environment_file(job_id)
         variables = slurm.without_allocation(os.environ) if self.allocations.current() else dict(os.environ)
-        files.write_private(path, json.dumps(variables))
+        files.write_private(path, json.dumps(compat_variables.removed_from(variables)))
         try:
             earlier = [layout.source_writes(str(self._environment_file(each))) for each in after]
             source_snapshot.start_write_log(Path(layout.source_writes(str(path))), map(Path, earlier))
@@ -275,7 +275,7 @@ class LocalFleet:
             "lock": running,
             "take_over": self.take_over,
         }
-        environment = {**os.environ, "FLEET_HOME": str(self.settings.home)}
+        environment = {**compat_variables.removed_from(os.environ), "FLEET_HOME": str(self.settings.home)}
         with (self.folder / "supervisor.log").open("w") as log:
             starter = subprocess.Popen(
                 processes.python_module("fleet.local.supervisor", json.dumps(launch)),

@@ -29,7 +29,7 @@ def variables(ctx: AttemptContext, job: dict[str, str], endpoint: StoreEndpoint 
         added[startup.SNAPSHOT_VARIABLE] = str(snapshot)
     if ctx.spec.resume_drill:
         added[startup.RESUME_PROBE_VARIABLE] = "1"
-    if added:
+    if added or startup.COMPAT_VARIABLE in job:
         added["PYTHONPATH"] = os.pathsep.join(filter(None, (startup.SITE_FOLDER, job.get("PYTHONPATH"))))
     return job | added
 

@@ -13,6 +13,7 @@ PRIVATE_STORE_VARIABLE = "FLEET_PRIVATE_STORE"
 RESUME_PROBE_VARIABLE = "FLEET_RESUME_PROBE"
 PROJECT_VARIABLE = "FLEET_PROJECT_PACKAGES"
 """The folder of the project's own packages. A .pth file in a locked environment adds it as Python starts."""
+COMPAT_VARIABLE = "FLEET_COMPAT"
 SITE_FOLDER = os.path.join(os.path.dirname(__file__), "site")
 
 
@@ -25,3 +26,16 @@ def install() -> None:
         from . import resume_probe
 
         resume_probe.install()
+    if COMPAT_VARIABLE in os.environ:
+        _install_faces()
+
+
+def _install_faces() -> None:
+    """The file is loaded by its path, since this interpreter may lack Fleet and have the real Ray."""
+    from importlib.machinery import SourceFileLoader
+    from types import ModuleType
+
+    importing = ModuleType("_fleet_importing")
+    file = os.path.normpath(f"{os.path.dirname(__file__)}/../../../fleet/compat/importing.py")
+    SourceFileLoader(importing.__name__, file).exec_module(importing)
+    importing.install_from_environment()

@@ -1,0 +1,1 @@
+"""Other systems' import paths, as thin faces over Fleet. `python -m fleet.compat SCRIPT` runs a program with them."""
