@@ -21,6 +21,7 @@ from fleet.model import layers, layout
 from fleet.model.errors import SpecError
 from fleet.model.spec import Function, JobSpec, parse_spec, split_command
 from fleet.store.objects.storage import open_storage
+from fleet.system import compat_variables
 from fleet.system.requirements import requirements
 from fleet.system.settings import absolute
 
@@ -209,6 +210,7 @@ def _merge(fields: Mapping[str, Any]) -> JobSpec:
     """Parse the fields into a spec, filling in the defaults that `fleet.init` set, and those of a rank's job."""
     defaults = connection.defaults()
     inherited = merge_options(parent_job.fields({**defaults.fields, **fields}), defaults.fields)
+    inherited = merge_options(compat_variables.for_spec(), inherited)
     merged = merge_options({**inherited, "working_dir": None if fields.get("code") else defaults.working_dir}, fields)
     return parse_fields(merged, given=merged.keys())
 
