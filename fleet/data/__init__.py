@@ -15,7 +15,9 @@ from fleet.data.sources import (
     read_images,
     read_json,
     read_parquet,
+    read_text,
 )
+from fleet.data.values import ObjectRef, get, put
 from fleet.model.errors import DataError
 
 __all__ = [
@@ -25,15 +27,19 @@ __all__ = [
     "Dataset",
     "ExecutionOptions",
     "ExecutionResources",
+    "ObjectRef",
     "from_arrow",
     "from_huggingface",
     "from_items",
     "from_numpy",
     "from_pandas",
     "from_torch",
+    "get",
+    "put",
     "range",
     "read_csv",
     "read_images",
     "read_json",
     "read_parquet",
+    "read_text",
 ]

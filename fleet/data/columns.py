@@ -39,6 +39,10 @@ def select(columns: Columns, names: Sequence[str] | None) -> Columns:
     return columns if names is None else {name: columns[name] for name in names}
 
 
+def rename(columns: Columns, names: Mapping[str, str]) -> Columns:
+    return {names.get(name, name): column for name, column in columns.items()}
+
+
 def concat(parts: Sequence[Columns]) -> Columns:
     parts = [part for part in parts if length(part)]
     if len(parts) < 2:

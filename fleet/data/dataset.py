@@ -3,6 +3,7 @@
 import copy
 import itertools
 import math
+import os
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any, NoReturn
@@ -10,7 +11,7 @@ from typing import Any, NoReturn
 import numpy
 import pyarrow
 
-from fleet.data import batching, columns, counting, derived, memory
+from fleet.data import batching, columns, counting, derived, memory, partitions, writing
 from fleet.data.blocks import Block
 from fleet.data.context import DataContext
 from fleet.data.iterator import DataIterator, whole_number
@@ -23,6 +24,7 @@ _FEWEST_BLOCKS = 64
 """Data in memory is cut into this many, so that shuffling blocks shuffles something."""
 
 Concurrency = int | tuple[int, int] | None
+Folder = str | os.PathLike[str]
 
 
 @dataclass(frozen=True)
@@ -135,6 +137,63 @@ class Dataset:
         dropped = set(names)
         return self.select_columns([name for name in schema.names if name not in dropped])
 
+    def add_column(
+        self,
+        col: str,
+        fn: Callable[[Any], Any],
+        *,
+        batch_format: str | None = "pandas",
+        concurrency: Concurrency = None,
+    ) -> "Dataset":
+        """`fn` takes a batch, and returns the column's value for each row. A column of that name is replaced."""
+        options = {"batch_format": batch_format, "concurrency": concurrency, "changes_row_count": False}
+        return self.map_batches(_with_column, fn_args=(col, fn), **options)  # type: ignore[arg-type]
+
+    def rename_columns(self, names: Mapping[str, str] | Sequence[str]) -> "Dataset":
+        """By a dict from old names to new ones, or by a list with a new name for every column."""
+        if isinstance(names, str):
+            raise TypeError("rename_columns takes a dict from old names to new ones, or a list of new names")
+        if not (old := self.columns()):
+            return self
+        if isinstance(names, Mapping):
+            columns.select(dict.fromkeys(old), list(names))
+        elif len(names) != len(old):
+            raise ValueError(f"rename_columns was given {len(names)} names for the columns {old}")
+        changes = dict(names) if isinstance(names, Mapping) else dict(zip(old, names, strict=True))
+        if len(set(new := [changes.get(name, name) for name in old])) < len(old):
+            raise ValueError(f"two columns would have the same name: {new}")
+        return self._with_step(Step("columns", Function(columns.rename, [changes]), usual_rows=1024))
+
+    def repartition(
+        self, num_blocks: int | None = None, target_num_rows_per_block: int | None = None, *, shuffle: bool = False
+    ) -> "Dataset":
+        """The same rows in equal blocks, or in blocks of that many rows. No row is read or moved."""
+        if (num_blocks is None) == (target_num_rows_per_block is None):
+            raise ValueError("repartition takes either num_blocks or target_num_rows_per_block")
+        if num_blocks is not None:
+            sizes, number = partitions.even_sizes, whole_number("num_blocks", num_blocks, 1)
+        else:
+            sizes = partitions.sizes_of_at_most  # type: ignore[assignment]
+            number = whole_number("target_num_rows_per_block", target_num_rows_per_block, 1)
+        recut = self._derive(lambda _: partitions.recut(plan := self._counted(), sizes(plan.rows, number)))
+        return recut.random_shuffle() if shuffle else recut
+
+    def split(self, n: int, *, equal: bool = False) -> list["Dataset"]:
+        """`n` datasets that share no row, and differ in size by at most one. `equal` drops the rows left over."""
+        rows, count = self._counted().rows, whole_number("n", n, 1)
+        return (
+            self._split([rows // count] * count + [rows % count])[:-1]
+            if equal
+            else self._split(partitions.even_sizes(rows, count))
+        )
+
+    def split_at_indices(self, indices: Sequence[int]) -> list["Dataset"]:
+        rows = self._counted().rows
+        edges = [0, *(min(rows, whole_number("an index", index, 0)) for index in indices), rows]
+        if list(indices) != sorted(indices):
+            raise ValueError(f"indices must be in rising order (got {list(indices)})")
+        return self._split([stop - start for start, stop in itertools.pairwise(edges)])
+
     def limit(self, limit: int) -> "Dataset":
         """The first rows. After a shuffle they are a sample, drawn once."""
         count = whole_number("limit", limit, 0)
@@ -179,6 +238,12 @@ class Dataset:
         first = next((piece for piece in self._in_order(self._plan(1))._pieces() if columns.length(piece)), None)
         return None if first is None else Schema(list(first), [_type(column) for column in first.values()])
 
+    def columns(self) -> list[str]:
+        return schema.names if (schema := self.schema()) else []
+
+    def num_blocks(self) -> int:
+        return len(self._counted().blocks)
+
     def take(self, limit: int = 20) -> list[dict[str, Any]]:
         count = whole_number("limit", limit, 0)
         return list(itertools.islice(self._in_order(self._plan(count)).iter_rows(), count))
@@ -198,6 +263,34 @@ class Dataset:
 
     def to_pandas(self) -> Any:
         return columns.to_batch(columns.concat(list(self._in_order(self._plan())._pieces())), "pandas")
+
+    def write_parquet(
+        self, path: Folder, *, mode: str = "append", min_rows_per_file: int | None = None, **arrow_parquet_args: Any
+    ) -> None:
+        """Run everything once, here and now, and write a file for each block into the folder.
+
+        If the folder has files, `mode` says what to do: "append", "overwrite", "error" or "ignore". Further keywords,
+        such as `compression`, go to Arrow's `ParquetWriter`.
+        """
+        self._write(path, "parquet", writing.parquet(arrow_parquet_args), mode, min_rows_per_file)
+
+    def write_csv(self, path: Folder, *, mode: str = "append", min_rows_per_file: int | None = None) -> None:
+        self._write(path, "csv", writing.csv(), mode, min_rows_per_file)
+
+    def write_json(self, path: Folder, *, mode: str = "append", min_rows_per_file: int | None = None) -> None:
+        """Each row is an object on a line."""
+        self._write(path, "json", writing.json_lines, mode, min_rows_per_file)
+
+    def write_numpy(
+        self, path: Folder, *, column: str, mode: str = "append", min_rows_per_file: int | None = None
+    ) -> None:
+        self._write(path, "npy", writing.arrays(column), mode, min_rows_per_file)
+
+    def write_images(self, path: Folder, column: str, file_format: str = "png", *, mode: str = "append") -> None:
+        """Each row is a file."""
+        if not file_format.isalnum():
+            raise ValueError(f"file_format should be an extension such as 'png' (got {file_format!r})")
+        self._write(path, file_format, writing.images(column), mode, None)
 
     def iterator(self) -> DataIterator:
         return DataIterator(self._plan(), self.context)
@@ -265,6 +358,16 @@ class Dataset:
     def _derive(self, build: Callable[[int | None], Plan]) -> "Dataset":
         return Dataset(build, self._seed, self.context)
 
+    def _split(self, sizes: Sequence[int]) -> list["Dataset"]:
+        return [of_plan(plan, self.context) for plan in partitions.split(self._counted(), sizes)]
+
+    def _write(self, path: Folder, ending: str, writer: writing.Writer, mode: str, least: int | None) -> None:
+        plan = self._counted()
+        sizes = [block.rows for block in plan.blocks if block.rows]
+        if least is not None:
+            sizes = partitions.even_sizes(plan.rows, max(1, plan.rows // whole_number("min_rows_per_file", least, 1)))
+        writing.write(self._in_order(plan)._pieces(), sizes, path, ending, writer, mode)
+
     def _with_step(self, step: Step) -> "Dataset":
         return self._derive(lambda enough: replace(plan := self._plan(enough), transforms=(*plan.transforms, step)))
 
@@ -306,6 +409,14 @@ def subdivided(blocks: Sequence[Block], count: int | None) -> list[Block]:
         edges = [block.rows * number // pieces for number in range(pieces + 1)]
         parts += [derived.Part(block, stop - start, start) for start, stop in itertools.pairwise(edges)]
     return parts
+
+
+def _with_column(batch: Any, name: str, fn: Callable[[Any], Any]) -> Any:
+    values = fn(batch)
+    if isinstance(batch, pyarrow.Table):
+        return {**columns.from_batch(batch), name: values}
+    batch[name] = values
+    return batch
 
 
 def _processes(concurrency: Concurrency) -> int:

@@ -142,6 +142,29 @@ def read_json(
     return _read(blocks, shuffle, override_num_blocks)
 
 
+def read_text(
+    paths: Paths,
+    *,
+    encoding: str | None = None,
+    drop_empty_lines: bool = True,
+    include_paths: bool = False,
+    file_extensions: Sequence[str] | None = None,
+    shuffle: Literal["files"] | None = None,
+    override_num_blocks: int | None = None,
+) -> Dataset:
+    """Each line, without its ending, in the column "text"."""
+    from fleet.data.formats import lines
+
+    blocks = lines.scan(
+        paths,
+        encoding=encoding,
+        drop_empty_lines=drop_empty_lines,
+        include_paths=include_paths,
+        file_extensions=file_extensions,
+    )
+    return _read(blocks, shuffle, override_num_blocks)
+
+
 def read_images(
     paths: Paths,
     *,
