@@ -103,3 +103,7 @@ class HyperBandScheduler(RankingScheduler):
         self._promoted += kept
         bracket.vacancies, bracket.climbing, bracket.arrived = 0, set(kept), {}
         bracket.time = min(self._max_t, round(bracket.time * self._factor, 9))
+
+
+HyperBandForBOHB = HyperBandScheduler
+"""`TuneBOHB` learns from every result, so it needs nothing more of its scheduler."""

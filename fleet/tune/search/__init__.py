@@ -1,4 +1,4 @@
-"""What to try next. `OptunaSearch` is in `fleet.tune.search.optuna`, since Optuna is an extra."""
+"""What to try next. The searchers that need an extra are in `optuna`, `hyperopt`, `bayesopt` and `bohb`."""
 
 from fleet.tune.search.basic_variant import BasicVariantGenerator
 from fleet.tune.search.concurrency_limiter import ConcurrencyLimiter

@@ -12,6 +12,7 @@ from fractions import Fraction
 from typing import Any, Self
 
 from fleet.model.errors import SpecError
+from fleet.tune.search import samplers
 from fleet.tune.search.dimension import GRID, Computed, Drawn
 from fleet.tune.search.resolve import resolve_one
 from fleet.tune.search.seeds import seed_from
@@ -43,6 +44,9 @@ class Domain(Drawn):
     def is_function(self) -> bool:
         return False
 
+    def get_sampler(self) -> samplers.Sampler | None:
+        return getattr(self, "sampler", None)
+
     def _copy_with(self, **changes: Any) -> Self:
         other = copy.copy(self)
         vars(other).update(changes)
@@ -56,6 +60,15 @@ class Float(Domain):
     q: float | None = None
     mean = 0.0
     sd: float | None = None
+
+    default_sampler_cls = _Uniform = samplers.UniformFloat
+    _LogUniform = samplers.LogUniformFloat
+
+    @property
+    def sampler(self) -> samplers.Sampler:
+        bounded = self._LogUniform() if self.log else self._Uniform()
+        plain = bounded if self.sd is None else samplers.Normal(self.mean, self.sd)
+        return samplers.Quantized(plain, self.q) if self.q else plain
 
     def __init__(self, lower: float | None, upper: float | None) -> None:
         self.lower = -math.inf if lower is None else _real("lower", lower)
@@ -122,6 +135,14 @@ class Integer(Domain):
     log = False
     q = 1
 
+    default_sampler_cls = _Uniform = samplers.UniformInteger
+    _LogUniform = samplers.LogUniformInteger
+
+    @property
+    def sampler(self) -> samplers.Sampler:
+        plain = self._LogUniform() if self.log else self._Uniform()
+        return samplers.Quantized(plain, self.q) if self.q > 1 else plain
+
     def __init__(self, lower: int, upper: int) -> None:
         self.lower, self.upper = _whole("lower", lower), _whole("upper", upper)
         _check_order(self.lower, self.upper)
@@ -168,6 +189,9 @@ class Integer(Domain):
 
 class Categorical(Domain):
     """One of the given objects, itself and not a copy."""
+
+    default_sampler_cls = samplers.UniformCategory
+    sampler = samplers.UniformCategory()
 
     def __init__(self, categories: Iterable[Any]) -> None:
         self.categories = options("choice", categories)
