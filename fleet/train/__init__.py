@@ -21,6 +21,7 @@ from fleet.train.functions import (
     should_checkpoint_and_stop,
 )
 from fleet.train.local_session import Session
+from fleet.train.reports import ReportedCheckpoint, get_all_reported_checkpoints
 from fleet.train.trainer import DataParallelTrainer
 
 __all__ = [
@@ -32,6 +33,7 @@ __all__ = [
     "DataConfig",
     "DataParallelTrainer",
     "FailureConfig",
+    "ReportedCheckpoint",
     "Result",
     "RunConfig",
     "ScalingConfig",
@@ -42,6 +44,7 @@ __all__ = [
     "UserCallback",
     "WorkerGroupCallback",
     "WorkerGroupError",
+    "get_all_reported_checkpoints",
     "get_checkpoint",
     "get_context",
     "get_dataset_shard",

@@ -69,8 +69,17 @@ class WorkerGroupCallback(Callback):
         """Called in each attempt, before the ranks load the training function. The ranks are not forked."""
 
 
+class CallersCallback(Callback):
+    """Unlike the others, it runs in the process that calls `fit()`."""
+
+    def after_result(self, metrics: dict[str, Any], checkpoint: Checkpoint | None) -> None:
+        """Called with each of rank 0's reports. If it raises, the job is cancelled."""
+
+
 def check(callback: object) -> None:
     """Refuse a callback that defines a hook which Fleet would never call, such as a misspelt one."""
+    if isinstance(callback, CallersCallback):
+        return
     kinds = [kind for kind in (UserCallback, ControllerCallback, WorkerGroupCallback) if isinstance(callback, kind)]
     if not kinds:
         raise TypeError(

@@ -63,13 +63,21 @@ class DataParallelTrainer:
 
     def submit(self) -> "Job":
         """Queue the run and return at once. The job goes on if this process ends."""
+        if own := self._callers_callbacks():
+            raise refuse(f"{type(own[0]).__name__} with submit()", "call fit(), in whose process it runs")
+        return self._submit()
+
+    def _callers_callbacks(self) -> list[callbacks.CallersCallback]:
+        return [hook for hook in self.run_config.callbacks or () if isinstance(hook, callbacks.CallersCallback)]
+
+    def _submit(self) -> "Job":
         from fleet.client.submission import submitting
 
         if names := self.run_config._for_sweeps_only():
             raise refuse(f"{names[0]} outside a sweep", "give the trainer to a fleet.tune.Tuner, or leave it out")
         pickling.refuse_credentials(train_loop_config=self.train_loop_config)
         function = self._pickled(self.train_loop_per_worker, self.train_loop_config)
-        hooks = list(self.run_config.callbacks or ())
+        hooks = [hook for hook in self.run_config.callbacks or () if not isinstance(hook, callbacks.CallersCallback)]
         driver = hooks and pickling.dumps(
             run_config=self.run_config,
             scaling_config=self.scaling_config,
@@ -93,13 +101,22 @@ class DataParallelTrainer:
         """
         from fleet.client.display import console
 
-        if (current := session.current()) and not current.simulated:
+        if (current := session.current()) and current.progress:
+            console.say(
+                "this trial keeps its resources while its trainer waits for more, so set max_concurrent_trials to "
+                "leave room for the trainers; or pass the trainer itself to the Tuner"
+            )
+        elif current and not current.simulated:
             console.say(
                 "fit() is being called inside a job, whose resources stay reserved while it waits for more; "
                 "start a program that calls fit() with `python`, not with `fleet run`"
             )
-        job = self.submit()
-        console.watch(job, quiet=not self.run_config.verbose, totals=self.train_loop_config)
+        if own := self._callers_callbacks():
+            from fleet.train import reports
+
+            reports.relay(job := self._submit(), own)
+        else:
+            console.watch(job := self.submit(), quiet=not self.run_config.verbose, totals=self.train_loop_config)
         return job.result()
 
     def _start_from(self) -> Any:

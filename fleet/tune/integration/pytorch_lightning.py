@@ -9,7 +9,7 @@ from fleet.train import session
 from fleet.train.lightning import saving
 from fleet.train.lightning.packages import Callback
 
-__all__ = ["TuneReportCheckpointCallback"]
+__all__ = ["TuneReportCallback", "TuneReportCheckpointCallback"]
 
 _HOOKS = [name for name in dir(Callback) if name.startswith("on_") and not name.endswith("_checkpoint")]
 
@@ -48,3 +48,12 @@ class TuneReportCheckpointCallback(Callback):
                 current.emit(metrics, saving.moving(folder), report=True)
         elif metrics:
             current.emit(metrics, report=True)
+
+
+class TuneReportCallback(TuneReportCheckpointCallback):
+    """Reports `metrics` at each hook in `on`, with no checkpoint."""
+
+    def __init__(
+        self, metrics: str | Sequence[str] | Mapping[str, str] | None = None, on: str | Sequence[str] = "validation_end"
+    ) -> None:
+        super().__init__(metrics, save_checkpoints=False, on=on)
