@@ -1,9 +1,12 @@
 """Hooks into a sweep. They run in its driver, on a node."""
 
-from typing import Any
+from collections.abc import Callable
+from typing import Any, TypeVar
 
 from fleet.client.checkpoint import Checkpoint
 from fleet.tune.experiment import Trial
+
+Hook = TypeVar("Hook", bound=Callable[..., None])
 
 
 class Callback:
@@ -62,8 +65,15 @@ class Callback:
         pass
 
 
+def only_observes(hook: Hook) -> Hook:
+    """Marks a hook that asks nothing of a trial, so that trials need not wait for it."""
+    vars(hook)["only_observes"] = True
+    return hook
+
+
 def defines(callback: Callback, hook: str) -> bool:
-    return getattr(getattr(callback, hook), "__func__", None) is not getattr(Callback, hook)
+    method = getattr(callback, hook)
+    return getattr(method, "__func__", None) is not getattr(Callback, hook) and not hasattr(method, "only_observes")
 
 
 def check(callback: object) -> None:
