@@ -27,6 +27,7 @@ class FinishedTrial:
 
     def __init__(self, result: TrialResult) -> None:
         self.result, self.trial_id, self.path = result, result.trial_id, result.path
+        self.local_path = self.logdir = result.path
         self.status = _STATUS.get(result.state, Trial.TERMINATED)
 
     @property
@@ -48,16 +49,24 @@ class FinishedTrial:
 class ExperimentAnalysis:
     """A sweep's results. `run` returns one, and one can be made from a sweep's path."""
 
-    def __init__(self, experiment_checkpoint_path: ResultGrid | str | os.PathLike[str]) -> None:
+    def __init__(
+        self,
+        experiment_checkpoint_path: ResultGrid | str | os.PathLike[str],
+        *,
+        default_metric: str | None = None,
+        default_mode: str | None = None,
+    ) -> None:
         given = experiment_checkpoint_path
         grid = given if isinstance(given, ResultGrid) else Tuner.restore(given).get_results()
         self._grid, self.experiment_path = grid, grid.experiment_path
+        self.default_metric, self.default_mode = default_metric or grid._table.metric, default_mode or grid._table.mode
         self._trials = {result.trial_id: FinishedTrial(result) for result in grid}
         self.trials = list(self._trials.values())
 
     def get_best_trial(
         self, metric: str | None = None, mode: str | None = None, scope: str = "last", filter_nan_and_inf: bool = True
     ) -> FinishedTrial:
+        metric, mode = metric or self.default_metric, mode or self.default_mode
         return self._trials[self._grid.get_best_result(metric, mode, scope, filter_nan_and_inf).trial_id]
 
     def get_best_config(
@@ -68,8 +77,15 @@ class ExperimentAnalysis:
     def get_best_checkpoint(
         self, trial: FinishedTrial, metric: str | None = None, mode: str | None = None
     ) -> Checkpoint | None:
-        ranking: Any = self._grid._ranking(metric, mode)
+        ranking: Any = self._grid._ranking(metric or self.default_metric, mode or self.default_mode)
         return trial.result.get_best_checkpoint(*ranking) if trial.checkpoint else None
+
+    def get_last_checkpoint(self, trial: FinishedTrial | None = None) -> Checkpoint | None:
+        """By default, that of the best trial."""
+        return (trial or self.best_trial).checkpoint
+
+    def get_all_configs(self) -> dict[str, dict[str, Any]]:
+        return {trial.trial_id: trial.config for trial in self.trials}
 
     def dataframe(self, metric: str | None = None, mode: str | None = None) -> Any:
         return self._grid.get_dataframe(metric, mode)
@@ -89,6 +105,10 @@ class ExperimentAnalysis:
     @property
     def best_checkpoint(self) -> Checkpoint | None:
         return self.get_best_checkpoint(self.best_trial)
+
+    @property
+    def best_dataframe(self) -> Any:
+        return self.best_trial.result.metrics_dataframe
 
     @property
     def results(self) -> dict[str, dict[str, Any]]:

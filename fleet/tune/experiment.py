@@ -30,6 +30,7 @@ class Trial:
     """The trial's latest job. This is `trial_id` unless a restored sweep has started the trial again."""
     path: str | None = None
     error: str | None = None
+    trainable_name: str = ""
 
     _checkpoint: str | None = None
     _borrowed: str | None = None
@@ -63,6 +64,13 @@ class Trial:
     def checkpoint(self) -> Checkpoint | None:
         """The checkpoint that the trial would resume from."""
         return Checkpoint(self._checkpoint) if self._checkpoint else None
+
+    @property
+    def local_path(self) -> str | None:
+        """Ray's name for `path`, which may be on S3."""
+        return self.path
+
+    logdir = local_path
 
     def is_finished(self) -> bool:
         return self.status in (self.TERMINATED, self.ERROR)

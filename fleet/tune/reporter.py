@@ -20,5 +20,16 @@ class CLIReporter:
     def __post_init__(self) -> None:
         self.max_progress_rows = check_count("max_progress_rows", self.max_progress_rows)
 
+    def add_metric_column(self, metric: str, representation: str | None = None) -> None:
+        self.metric_columns = _with(self.metric_columns, metric, representation)
+
+    def add_parameter_column(self, parameter: str, representation: str | None = None) -> None:
+        self.parameter_columns = _with(self.parameter_columns, parameter, representation)
+
     def _columns(self) -> Columns:
         return Columns(self.parameter_columns, self.metric_columns, self.max_progress_rows)
+
+
+def _with(columns: Sequence[str] | Mapping[str, str] | None, name: str, heading: str | None) -> dict[str, str]:
+    headings = dict(columns) if isinstance(columns, Mapping) else {each: each for each in columns or ()}
+    return {**headings, name: heading or name}

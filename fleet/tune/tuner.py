@@ -171,6 +171,7 @@ class Tuner:
         else:
             definition = define(space, self._tuning or TuneConfig(), self._run, resources)
         definition.needs_success, definition.saves_on_request = self._needs_success, can_save(self._bound.trainable)
+        definition.trainable_name = getattr(inner := self._bound.trainable, "__name__", type(inner).__name__)
         return definition
 
     def _changes(self, record: JobRecord) -> list[str]:

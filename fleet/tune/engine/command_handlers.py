@@ -127,7 +127,7 @@ class CommandHandler:
             self._state.searcher_lacks_history = True
 
     def _create(self, command: Command) -> None:
-        trial = Trial(command["trial"], {}, trial_name=command["name"])
+        trial = Trial(command["trial"], {}, trial_name=command["name"], trainable_name=self._definition.trainable_name)
         self._configure(trial, command)
         self._trial_set._add(trial)
         self._state.backlog.append(trial)

@@ -59,6 +59,7 @@ class Definition(pickles.RenamedAttributes):
     """The sweep fails if its trials all do."""
     saves_on_request: bool = False
     """Whether the trainable is a class with `save_checkpoint`, so that Fleet decides when it saves."""
+    trainable_name: str = "trial"
 
     @property
     def callbacks(self) -> Sequence[callback.Callback]:

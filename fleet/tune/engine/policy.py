@@ -297,7 +297,7 @@ class Policy:
         elif suggestion is not None:
             config = spaces.replaced(spaces.complete(definition.space, suggestion), definition.corrections)
             searched = spaces.varying(definition.space, config)
-            draft = Trial(trial_id, config, searched, spaces.tag(searched))
+            draft = Trial(trial_id, config, searched, spaces.tag(searched), trainable_name=definition.trainable_name)
             creator = definition.tune_config.trial_name_creator
             name = str(creator(draft)) if creator else "_".join(filter(None, (number, draft.experiment_tag)))
             trial_set._request("create", draft, config=config, name=name)

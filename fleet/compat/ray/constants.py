@@ -1,0 +1,21 @@
+"""The names of results' keys and of trials' files, which programs import from Ray."""
+
+DEFAULT_METRIC = "_metric"
+DONE = "done"
+EPISODE_REWARD_MEAN = "episode_reward_mean"
+EXPR_PARAM_FILE = "params.json"
+EXPR_PROGRESS_FILE = "progress.csv"
+EXPR_RESULT_FILE = "result.json"
+MEAN_ACCURACY = "mean_accuracy"
+MEAN_LOSS = "mean_loss"
+MODEL_KEY = "model"
+SHOULD_CHECKPOINT = "should_checkpoint"
+TIME_THIS_ITER_S = "time_this_iter_s"
+TIME_TOTAL_S = "time_total_s"
+TIMESTAMP = "timestamp"
+TIMESTEPS_TOTAL = "timesteps_total"
+TRAIN_DATASET_KEY = "train"
+TRAINING_ITERATION = "training_iteration"
+TRIAL_ID = "trial_id"
+
+__all__ = [name for name in dir() if name.isupper()]
