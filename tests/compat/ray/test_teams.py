@@ -1,0 +1,20 @@
+"""A job that came through a server has no keys to the storage."""
+
+import numpy
+
+from fleet import data, train, tune
+from fleet.tune.logger import CSVLoggerCallback
+from tests.teams.conftest import _shared_team, team  # noqa: F401
+from tests.tune.helpers import finished, save, tuner
+
+
+def test_values_and_checkpoints_are_read_and_a_file_logger_only_warns(team):  # noqa: F811
+    large = data.put(numpy.ones(100_000))
+
+    def trial(config):
+        save(1)
+        tune.report({"sum": data.get(large).sum(), "kept": len(train.get_all_reported_checkpoints())})
+
+    (result,) = finished(job := tuner(trial, callbacks=[CSVLoggerCallback()]).submit())
+    assert (result.metrics["sum"], result.metrics["kept"]) == (100_000, 1)
+    assert "CSVLoggerCallback writes no files" in str(job.status()["warnings"])
