@@ -105,5 +105,5 @@ class HyperBandScheduler(RankingScheduler):
         bracket.time = min(self._max_t, round(bracket.time * self._factor, 9))
 
 
-HyperBandForBOHB = HyperBandScheduler
-"""`TuneBOHB` learns from every result, so it needs nothing more of its scheduler."""
+class HyperBandForBOHB(HyperBandScheduler):
+    """`TuneBOHB` learns from every result, so it needs nothing more of its scheduler."""
