@@ -12,7 +12,7 @@ RESILIENCE := tests/chaos tests/resilience tests/train/recovery tests/launch/tes
 INTEGRATIONS := .venv/.integrations .venv/horovod/.installed
 
 .PHONY: setup demo lint test test-resilience test-teams test-manual test-operations test-integrations test-environments \
-	test-capacity test-systemd test-versions test-gpu gpu-bundle bench chaos clean
+	test-compat test-capacity test-systemd test-versions test-gpu gpu-bundle bench chaos clean
 
 # An editable install has no bytecode, and Python may have been told not to write any.
 setup: $(VENV) $(TOOLS)
@@ -39,7 +39,7 @@ lint: $(VENV)
 
 test: setup lint
 	.venv/bin/pytest -q -n $(JOBS) --dist worksteal $(addprefix --ignore=,$(RESILIENCE)) \
-		$(addprefix --ignore=tests/,manual operations integrations teams environments capacity/real systemd versions gpu)
+		$(addprefix --ignore=tests/,manual operations integrations compat teams environments capacity/real systemd versions gpu)
 
 # The slower tests of faults: long uploads, failovers, replaced ranks, a second S3 server, an upgrade, and a short chaos run.
 test-resilience: setup
@@ -82,6 +82,10 @@ test-environments: setup .venv/.uv .venv/containers/.installed
 	scripts/install_packages.sh docker-registry:docker-registry busybox:busybox-static
 	.venv/bin/pytest -q --timeout 900 tests/environments
 
+# Programs that were written for Ray and Determined, and the loggers and searchers that they use.
+test-compat: setup .venv/.integrations .venv/.compat
+	.venv/bin/pytest -q -n 2 --dist worksteal tests/compat
+
 # The main paths on the lowest and the newest declared versions, and the GPU bundle on CPU ranks. It downloads about
 # 6 GB and builds its environments in .versions, so CI does not call it. For one part: make test-versions PARTS=lowest
 test-versions: setup .venv/.uv
@@ -100,6 +104,10 @@ gpu-bundle: setup .venv/.uv
 	touch $@
 
 .venv/.integrations: requirements-integrations.txt | $(VENV)
+	.venv/bin/pip install -q -c requirements-dev.txt -r $<
+	touch $@
+
+.venv/.compat: tests/compat/requirements.txt | $(VENV)
 	.venv/bin/pip install -q -c requirements-dev.txt -r $<
 	touch $@
 

@@ -36,6 +36,9 @@ LIVE_RECOVERY = "live-recovery"
 TUNNELS = "tunnels"
 """The worker lets clients into its ranks, and has the program of the job that `fleet shell` submits."""
 
+COMPAT = "compat"
+"""The worker makes `import ray` and `import determined` give Fleet in a job whose variables ask for that."""
+
 NEWER_KEYS: tuple[str, ...] = (
     "checkpoint_dir",
     "resume_args",
@@ -67,6 +70,7 @@ ALL = (
     MEMORY_SNAPSHOTS,
     LIVE_RECOVERY,
     TUNNELS,
+    COMPAT,
     *NEWER_KEYS,
 )
 
@@ -81,4 +85,6 @@ def required(spec: JobSpec) -> frozenset[str]:
         needed.add(PARAMS_FILE)
     if spec.command and list(spec.command[1:3]) == tunnels.RESERVATION:
         needed.add(TUNNELS)
+    if "FLEET_COMPAT" in spec.env:
+        needed.add(COMPAT)
     return frozenset(needed)

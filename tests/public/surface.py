@@ -24,7 +24,8 @@ MODULES = [
     "fleet", "fleet.cloudpickle", "fleet.data", "fleet.launch", "fleet.launch.layer", "fleet.launch.pytorch",
     "fleet.train", "fleet.train.collective", "fleet.train.torch", "fleet.tune", "fleet.tune.error",
     "fleet.tune.experiment", "fleet.tune.schedulers", "fleet.tune.search", "fleet.tune.search.optuna",
-    "fleet.tune.stopper",
+    "fleet.tune.stopper", "fleet.tune.integration.train", "fleet.tune.logger", "fleet.tune.logger.mlflow",
+    "fleet.tune.logger.wandb", "fleet.tune.search.bayesopt", "fleet.tune.search.bohb", "fleet.tune.search.hyperopt",
 ]  # fmt: skip
 FRAMEWORKS = [
     "fleet.train.huggingface.transformers", "fleet.train.lightning", "fleet.tune.integration.pytorch_lightning",
