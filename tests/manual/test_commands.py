@@ -19,7 +19,7 @@ from tests.manual.pages import PAGES, ROOT, blocks, commands
 
 ELSEWHERE = re.compile(
     r"^fleet (ui|flower|coordinator|worker|autoscale|server|login|users|audit|forward)\b"
-    r"|deepspeed|horovod|--gpus-per-worker|nlp_example"
+    r"|deepspeed|horovod|--gpus-per-worker|nlp_example|--image|--uv|--conda"
 )
 
 TRAIN = """
