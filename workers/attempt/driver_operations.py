@@ -2,6 +2,7 @@
 
 import functools
 import json
+import re
 import time
 from dataclasses import replace
 from typing import Any
@@ -31,6 +32,7 @@ from workers.node import run_as
 
 FILE_METHODS = {"sign_read", "write_file"}
 
+_LOGGERS_FILE = re.compile(r"jobs/([\w-]+)/(progress\.csv|result\.json|params\.json|events\.out\.tfevents\.[\w.-]+)")
 _ANSWER_WAIT_MS = 500
 _LONGEST_WAIT_S = 1.0
 """A Redis that has lost its last writes numbers new entries below the cursor, so they do not end a wait."""
@@ -69,7 +71,8 @@ class DriverOperations(DirectBackend):
     def write_file(self, location: str, data: bytes) -> None:
         assert self._roots
         own = (layout.sweep_space(self._job_id), layout.sweep_snapshot(self._job_id)) if self._runs else ()
-        if (key := location.removeprefix(f"{self._plan.home}/")) in own:
+        logged = _LOGGERS_FILE.fullmatch(key := location.removeprefix(f"{self._plan.home}/"))
+        if key in own or (logged and self._is_own_trial(logged[1])):
             open_storage(self._plan.home).put(key, data)
         else:
             guarded_files.write(self, self._guard(), self._roots, location, data)

@@ -17,7 +17,6 @@ from typing import Any
 
 from fleet.client import driver_backend
 from fleet.client.driver_backend import persistently
-from fleet.model.errors import NotAllowedError
 from fleet.model.metrics import flatten
 from fleet.store.documents import Document
 from fleet.store.feeds.trials import TrialRecord, Trials
@@ -70,7 +69,6 @@ class _FileLogger(LoggerCallback):
     def __init__(self) -> None:
         self._changed: dict[str, Trial] = {}
         self._due_at = 0.0
-        self._is_refused = False
 
     def log_trial_result(self, iteration: int, trial: Trial, result: dict[str, Any]) -> None:
         self._changed[trial.trial_id] = trial
@@ -92,17 +90,9 @@ class _FileLogger(LoggerCallback):
 
     def _write(self, trials: list[Trial]) -> None:
         paths = {trial.trial_id: trial.path for trial in trials}
-        try:
-            for trial_id, files in self._files(trials) if trials and not self._is_refused else ():
-                for name, data in files.items() if (path := paths[trial_id]) else ():
-                    persistently(functools.partial(open_storage(str(path)).put, name, data))
-        except NotAllowedError:
-            self._is_refused = True
-            text = (
-                f"{type(self).__name__} writes no files, since a sweep that came through a server may not write to "
-                "storage; `fleet metrics` and `fleet tensorboard` give the same results"
-            )
-            persistently(lambda: driver_backend.current().warn(text))
+        for trial_id, files in self._files(trials) if trials else ():
+            for name, data in files.items() if (path := paths[trial_id]) else ():
+                persistently(functools.partial(open_storage(str(path)).put, name, data))
         for trial_id in paths:
             self._changed.pop(trial_id, None)
 
