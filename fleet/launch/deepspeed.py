@@ -21,7 +21,7 @@ def main() -> None:
     if os.environ.get("CUDA_VISIBLE_DEVICES") == "":
         os.environ.setdefault("DS_ACCELERATOR", "cpu")
     if line.trial:
-        layer_runtime.say("the Trial runs on DDP rather than DeepSpeed")
+        layer_runtime.say("the Trial runs on DDP rather than DeepSpeed, unless it is a DeepSpeedTrial")
     layer_runtime.run(line)
 
 

@@ -3,6 +3,7 @@
 import hashlib
 import json
 import os
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -22,11 +23,15 @@ class ExperimentInfo(NamedTuple):
 
 def get_experiment() -> ExperimentInfo:
     """This trial's hyperparameters, seed and experiment file. Outside a job they are empty."""
-    config = json.loads(os.environ.get(CONFIG_VARIABLE, "{}"))
-    trial, job = os.environ.get("FLEET_TRIAL_ID", ""), os.environ.get("FLEET_JOB_ID", "")
+    return from_variables(os.environ)
+
+
+def from_variables(variables: Mapping[str, str]) -> ExperimentInfo:
+    config = json.loads(variables.get(CONFIG_VARIABLE, "{}"))
+    trial, job = variables.get("FLEET_TRIAL_ID", ""), variables.get("FLEET_JOB_ID", "")
     # A trial's number, not its id, so that the same file with the same seed gives the same trials again.
     source = config.get("reproducibility", {}).get("experiment_seed", trial or job), trial.rpartition("-")[2]
     seed = int.from_bytes(hashlib.sha256(repr(source).encode()).digest()[:4]) >> 1
-    file = os.environ.get(params.FILE_VARIABLE)
-    hparams = json.loads(Path(file).read_text() if file else os.environ.get(params.VARIABLE, "{}"))
+    file = variables.get(params.FILE_VARIABLE)
+    hparams = json.loads(Path(file).read_text() if file else variables.get(params.VARIABLE, "{}"))
     return ExperimentInfo(config, hparams, config.get("data", {}), trial or job, seed)

@@ -7,7 +7,7 @@ record, and each comes with the weight that makes the ranks' mean gradient equal
 import copy
 import math
 from collections import deque
-from collections.abc import Iterator, Sized
+from collections.abc import Callable, Iterable, Iterator, Sized
 from itertools import count, islice
 from typing import Any
 
@@ -26,11 +26,11 @@ WeightedBatch = tuple[Any, int, float]
 """A batch, how many of its records count, and the weight of its gradient."""
 
 
-def shard_loader(
-    trial: PyTorchTrial, context: PyTorchTrialContext, *, training: bool
-) -> "IndexedBatches | StreamedBatches":
+def shard_loader(trial: PyTorchTrial, context: PyTorchTrialContext, *, training: bool) -> "Batches":
     method = "build_training_data_loader" if training else "build_validation_data_loader"
     loader = getattr(trial, method)()
+    if after := context._given_batches(loader, training=training):
+        return GivenBatches(loader, after, trial, context)
     if not isinstance(loader, DataLoader):
         raise TypeError(f"{method}() must return a DataLoader, not {type(loader).__name__}")
     if isinstance(loader, PreparedLoader):
@@ -185,3 +185,27 @@ class StreamedBatches:
     def once(self) -> Iterator[WeightedBatch]:
         for batch in self.loader:
             yield batch, self._trial.get_batch_length(batch), 1.0
+
+
+class GivenBatches:
+    """The batches of a loader that the Trial has itself divided among the ranks, and that is not changed in any way."""
+
+    def __init__(
+        self, loader: Any, after: Callable[[int], Iterable[Any]], trial: PyTorchTrial, context: PyTorchTrialContext
+    ) -> None:
+        self._loader, self._after, self._trial = loader, after, trial
+        size = getattr(loader, "batch_size", None) or getattr(getattr(loader, "batch_sampler", None), "batch_size", 1)
+        self.step: int = context.get_hparams().get("global_batch_size") or size * context.distributed.size
+        self.length: int | None = context.distributed.broadcast(length_of(loader))
+
+    def endless(self, position: Position) -> Iterator[WeightedBatch]:
+        return map(self._weighted, self._after(position.batches))
+
+    def once(self) -> Iterator[WeightedBatch]:
+        return map(self._weighted, self._loader)
+
+    def _weighted(self, batch: Any) -> WeightedBatch:
+        return batch, self._trial.get_batch_length(batch), 1.0
+
+
+Batches = IndexedBatches | StreamedBatches | GivenBatches

@@ -235,6 +235,16 @@ class PyTorchTrialContext:
         for replica in self._replicas:
             replica.begin_batch(last_of_group=last_of_group)
 
+    def _checkpoint_name(self) -> str:
+        return f"batch_{self._position.batches:06d}"
+
+    def _label_checkpoint(self, folder: Path, name: str) -> None:
+        """Called on rank 0, for a subclass to add files of its own."""
+
+    def _given_batches(self, loader: Any, *, training: bool) -> Callable[[int], Iterable[Any]] | None:
+        """For a subclass to have a loader read as it is. The function gives the batches that follow so many."""
+        return None
+
     def _end_group(self) -> None:
         if self._scaled:
             self._scaled = False

@@ -86,6 +86,12 @@ class Position:
         every = self.end_of(period) + shift
         return self.batches + every - (self.batches + shift) % every
 
+    def next_gate(self, gate: Mapping[str, float]) -> float:
+        """The count of batches at which one of the counters next reaches its value in `gate`."""
+        counters = self.counters()
+        ahead = {unit: at for unit, at in gate.items() if unit in KINDS and counters.get(unit, at) < at}
+        return min((self.batch_at(unit, at) for unit, at in ahead.items()), default=math.inf)
+
     def resume_from(self, saved: "Position") -> None:
         self.batches = saved.batches
         if self.epoch_length and saved.epoch_length:

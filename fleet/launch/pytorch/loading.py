@@ -63,7 +63,7 @@ def _load(
             stack.enter_context(trial_source.imported_from(folder))
             kind = trial_source.find_class(index["class"])
         info = ExperimentInfo(**index["experiment"])
-        context = PyTorchTrialContext(info, Peers(alone=True), torch.device(location or get_device()))
+        context = kind._context_class(info, Peers(alone=True), torch.device(location or get_device()))
         with rng.seeded(info.trial_seed):
             trial = kind(context, **(index["arguments"] if arguments is None else arguments))
         if len(context.models) != index["models"]:

@@ -27,7 +27,7 @@ from fleet.train.torch import rng
 from fleet.train.torch.recovery.recoverable import RecoverableLoop, is_replacement
 from fleet.train.trial_progress import INTERIM, Halt
 
-_SAVE_AT_LEAST_EVERY_S = 600.0
+SAVE_AT_LEAST_EVERY_S = 600.0
 
 
 @dataclass(frozen=True)
@@ -122,6 +122,8 @@ class Loop:
         obstacle = ""
         if self._hooks.listen_to("on_checkpoint_load_start"):
             obstacle = "a callback restores state in on_checkpoint_load_start; give it a state_dict instead"
+        if isinstance(self._data, batches.GivenBatches):
+            obstacle = "the training loader keeps its own position; return a plain DataLoader instead"
         objects, steps = {**self._saver.objects, "loop": self._state}, self._position.batches // self._context._group
         if isinstance(self._validation.data, batches.StreamedBatches):
             objects["validation"] = self._validation.data.loader  # The ranks divide each pass's own order.
@@ -156,7 +158,7 @@ class Loop:
                 shared = [self._trial, context, *context.models, *context.optimizers]
                 with reducers.updates_discarded(context._reducers["training"], shared):
                     output = train_batch(given, epoch, position.batches)
-            state.outputs.append((_scalars(output), records))
+            state.outputs.append((scalars(output), records))
             position.batches += 1
             if left == 1:
                 context._end_group()
@@ -186,7 +188,7 @@ class Loop:
         position, schedule, state = self._position, self._schedule, self._state
         trained = self._training_metrics() if state.outputs else {}
         validated = self._validation.run() if validate or position.batches >= self._end else None
-        overdue = time.monotonic() - self._saved_at > _SAVE_AT_LEAST_EVERY_S
+        overdue = time.monotonic() - self._saved_at > SAVE_AT_LEAST_EVERY_S
         stops, overdues = zip(*self._peers.allgather((self._context._stop_requested, overdue)), strict=True)
         state.stopped = any(stops)
         if state.stopped and validated is None:
@@ -238,19 +240,19 @@ class Loop:
             self._session.emit(metrics, report=True)
 
 
-def _scalars(output: Any) -> dict[str, Any]:
+def scalars(output: Any) -> dict[str, Any]:
     """The numbers among a batch's outputs. Tensors stay on their device, so that no step waits for a GPU."""
     if isinstance(output, torch.Tensor):
         output = {"loss": output}
     elif type(output) is not dict and not isinstance(output := {} if output is None else output, Mapping):
         raise TypeError(f"train_batch() must return the loss or a dict of metrics, not {type(output).__name__}")
-    scalars: dict[str, Any] = {}
+    numbers: dict[str, Any] = {}
     for name, value in output.items():
         if isinstance(value, torch.Tensor):
             if value.numel() == 1:
-                scalars[name] = value.detach().reshape(()) if value.ndim else value.detach()
+                numbers[name] = value.detach().reshape(()) if value.ndim else value.detach()
         elif isinstance(value, dict):
-            scalars |= flatten({name: nested}) if (nested := _scalars(value)) else {}
+            numbers |= flatten({name: nested}) if (nested := scalars(value)) else {}
         elif (number := as_number(value)) is not None:
-            scalars[name] = number
-    return scalars
+            numbers[name] = number
+    return numbers

@@ -12,7 +12,7 @@ from typing import Any
 import torch
 
 from fleet.launch.pytorch import reducers
-from fleet.launch.pytorch.batches import IndexedBatches, StreamedBatches, WeightedBatch
+from fleet.launch.pytorch.batches import Batches, StreamedBatches, WeightedBatch
 from fleet.launch.pytorch.context import PyTorchTrialContext
 from fleet.launch.pytorch.sweep_decisions import SweepDecisions
 from fleet.launch.pytorch.trial import Hooks, PyTorchTrial
@@ -37,7 +37,7 @@ class LoopState:
         self,
         context: PyTorchTrialContext,
         hooks: Hooks,
-        data: IndexedBatches | StreamedBatches,
+        data: Batches,
         decisions: SweepDecisions | None,
         streams: list[StreamedBatches],
         objects: Mapping[str, Any],

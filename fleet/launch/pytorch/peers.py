@@ -6,13 +6,14 @@ from typing import Any, TypeVar
 
 import torch.distributed as dist
 
+from fleet.launch.place import Place
 from fleet.train import session, upgrades
 from fleet.train.torch import host_group
 
 T = TypeVar("T")
 
 
-class Peers:
+class Peers(Place):
     """`context.distributed`. Every rank must make the same exchanges in the same order."""
 
     def __init__(self, *, alone: bool) -> None:
@@ -24,27 +25,6 @@ class Peers:
         self.rank, self.size = (0, 1) if alone else (dist.get_rank(), dist.get_world_size())
         self.local_rank, self.local_size = place("LOCAL_RANK", self.rank), place("LOCAL_WORLD_SIZE", self.size)
         self.cross_rank, self.cross_size = place("GROUP_RANK", 0), place("GROUP_WORLD_SIZE", 1)
-
-    def get_rank(self) -> int:
-        return self.rank
-
-    def get_size(self) -> int:
-        return self.size
-
-    def get_local_rank(self) -> int:
-        return self.local_rank
-
-    def get_local_size(self) -> int:
-        return self.local_size
-
-    def get_cross_rank(self) -> int:
-        return self.cross_rank
-
-    def get_cross_size(self) -> int:
-        return self.cross_size
-
-    def get_num_agents(self) -> int:
-        return self.cross_size
 
     def allgather(self, stuff: T) -> list[T]:
         def exchange() -> list[T]:
@@ -70,6 +50,17 @@ class Peers:
             return box[0]
 
         return _agreed(exchange) if self.size > 1 else stuff
+
+    def allgather_local(self, stuff: T) -> list[T]:
+        """The values of this node's ranks. The ranks of all nodes must call it, as they must the two below."""
+        return [value for node, value in self.allgather((self.cross_rank, stuff)) if node == self.cross_rank]
+
+    def gather_local(self, stuff: T) -> list[T] | None:
+        gathered = self.allgather_local(stuff)
+        return gathered if self.local_rank == 0 else None
+
+    def broadcast_local(self, stuff: Any = None) -> Any:
+        return self.allgather_local(stuff if self.local_rank == 0 else None)[0]
 
 
 def _agreed(exchange: Callable[[], T]) -> T:

@@ -6,8 +6,8 @@ from pathlib import Path
 from typing import Any
 
 from fleet.client.checkpoint import Checkpoint
-from fleet.launch.pytorch import trial_source
-from fleet.launch.pytorch.batches import IndexedBatches, StreamedBatches
+from fleet.launch.pytorch import determined_format, trial_source
+from fleet.launch.pytorch.batches import Batches, StreamedBatches
 from fleet.launch.pytorch.context import PyTorchTrialContext
 from fleet.launch.pytorch.trial import Hooks, PyTorchTrial
 from fleet.train import session
@@ -24,9 +24,7 @@ def models_of(context: PyTorchTrialContext) -> dict[str, Any]:
 
 
 class Saver:
-    def __init__(
-        self, trial: PyTorchTrial, context: PyTorchTrialContext, hooks: Hooks, data: IndexedBatches | StreamedBatches
-    ) -> None:
+    def __init__(self, trial: PyTorchTrial, context: PyTorchTrialContext, hooks: Hooks, data: Batches) -> None:
         self._context, self._hooks = context, hooks
         self.objects = {
             **models_of(context),
@@ -48,6 +46,9 @@ class Saver:
         if (source := offered if own else given or offered) is None:
             return None, None
         source = source if isinstance(source, Checkpoint) else Checkpoint(source)
+        if not own and determined_format.is_in(source):
+            self._start_from_determined(source)
+            return location(source), None
         if not own and source is offered:
             state.load_state(source, restore_rng=False, **models_of(self._context))
             return location(source), None
@@ -57,30 +58,34 @@ class Saver:
             for optimizer, groups in zip(self._context.optimizers, chosen, strict=True):
                 for group, wanted in zip(optimizer.param_groups, groups, strict=True):
                     group.update(wanted)
-        self._hooks.call("on_checkpoint_load_start", saved["extra"])
-        for name, callback in self._hooks.callbacks.items():
-            if name in saved["callbacks"]:
-                callback.load_state_dict(saved["callbacks"][name])
+        self._hooks.load(saved["extra"], saved["callbacks"])
         return location(source), {**saved["loop"], "stopped": own and not lent and saved["loop"]["stopped"]}
 
+    def _start_from_determined(self, source: Checkpoint) -> None:
+        with source.as_directory() as folder:
+            saved = determined_format.load_models(Path(folder), self._context)
+        determined_format.load_training(saved, self._context)
+        self._hooks.load(saved, saved.get("callbacks", {}))
+
     def report(self, steps: RecoverableLoop, metrics: dict[str, Any], loop: dict[str, Any]) -> None:
-        name, wait = f"batch_{self._context._position.batches:06d}", self._hooks.listen_to("on_checkpoint_upload_end")
-        steps.save(metrics, lambda: self._draft(loop), name=name, wait=wait)
+        name, wait = self._context._checkpoint_name(), self._hooks.listen_to("on_checkpoint_upload_end")
+        steps.save(metrics, lambda: self._draft(loop, name), name=name, wait=wait)
         self._hooks.call("on_checkpoint_upload_end", name)
 
-    def _draft(self, loop: dict[str, Any]) -> Draft:
+    def _draft(self, loop: dict[str, Any], name: str) -> Draft:
         extra: dict[str, Any] = {}
         self._hooks.call("on_checkpoint_save_start", extra)
-        callbacks = {name: callback.state_dict() for name, callback in self._hooks.callbacks.items()}
+        callbacks = {key: callback.state_dict() for key, callback in self._hooks.callbacks.items()}
         current, reads_files = session.current(), self._hooks.listen_to("on_checkpoint_write_end")
         link = current.link if current and not reads_files else None
         saved = state.draft({**self._objects, "loop": loop, "callbacks": callbacks, "extra": extra}, link)
 
         def write(folder: Path) -> None:
             saved.write(folder)
-            for name, data in self._source_files.items():
-                (folder / name).write_bytes(data)
+            for file, data in self._source_files.items():
+                (folder / file).write_bytes(data)
             if self._source_files:
+                self._context._label_checkpoint(folder, name)
                 self._hooks.call("on_checkpoint_write_end", str(folder))
 
         return dataclasses.replace(saved, write=write)

@@ -20,6 +20,12 @@ class LRScheduler:
             raise ValueError(f"frequency must be a whole number, 1 or more (got {frequency!r})")
         self.scheduler, self._mode, self._frequency = scheduler, step_mode, frequency
 
+    def __getattr__(self, name: str) -> Any:
+        """It can stand for its scheduler, as Determined's can."""
+        if name not in ("step", "get_last_lr", "state_dict", "load_state_dict"):
+            raise AttributeError(f"LRScheduler has no attribute {name!r}")
+        return getattr(self.scheduler, name)
+
     def _step_if_due(self, before: tuple[int, int, int], now: tuple[int, int, int]) -> None:
         """Call this after an optimizer's step. Each tuple counts epochs, batches and optimizer steps."""
         if self._mode is not self.StepMode.MANUAL_STEP:

@@ -1,11 +1,10 @@
 """Passing a sweep scheduler's decisions to every rank of a Trial, since only rank 0 receives them."""
 
 import contextlib
-import math
 import signal
 from collections.abc import Callable
 
-from fleet.launch.pytorch.lengths import KINDS, Position
+from fleet.launch.pytorch.lengths import Position
 from fleet.launch.pytorch.peers import Peers
 from fleet.train.torch.recovery.recoverable import RecoverableLoop
 from fleet.train.trial_progress import Halt, TrialProgress
@@ -18,9 +17,7 @@ class SweepDecisions:
 
     def next_due(self, position: Position) -> float:
         """The count of batches at which the scheduler next decides, if it goes by one of our counters."""
-        counters = position.counters()
-        ahead = {unit: at for unit, at in (self.gate or {}).items() if unit in KINDS and counters.get(unit, at) < at}
-        return min((position.batch_at(unit, at) for unit, at in ahead.items()), default=math.inf)
+        return position.next_gate(self.gate or {})
 
     def may_halt(self, position: Position) -> bool:
         """Whether the scheduler could pause the trial at a validation, by a measure that we cannot foresee."""

@@ -5,7 +5,7 @@ import inspect
 import os
 import sys
 from collections.abc import Iterator, Mapping
-from typing import Any, Literal
+from typing import Any, Literal, TypeVar
 
 import torch
 import torch.distributed as dist
@@ -24,6 +24,8 @@ from fleet.train.torch import rng
 from fleet.train.torch.accelerator import get_device
 from fleet.train.torch.trainer import TorchConfig
 
+Context = TypeVar("Context", bound=PyTorchTrialContext)
+
 _REPORT_EVERY = Batch(100)
 
 
@@ -38,6 +40,18 @@ def init(
 
     `hparams` and `exp_conf` stand in for what the job does not give: its own win, key by key.
     """
+    with new_context(PyTorchTrialContext, hparams, exp_conf, aggregation_frequency, joined()) as context:
+        yield context
+
+
+@contextlib.contextmanager
+def new_context(
+    kind: type[Context],
+    hparams: Mapping[str, Any] | None,
+    exp_conf: Mapping[str, Any] | None,
+    aggregation_frequency: int | None,
+    process_group: contextlib.AbstractContextManager[object],
+) -> Iterator[Context]:
     if trial_source.importing:
         raise RuntimeError(
             "the checkpoint's script trains when it is imported; pass trial_class, and in the script put the training "
@@ -52,10 +66,10 @@ def init(
         user_data=config.get("data", {}),
         trial_seed=info.trial_seed if seed is None else seed,
     )
-    with _joined():
+    with process_group:
         if (device := get_device()).type == "cuda":
             torch.cuda.set_device(device)
-        context = PyTorchTrialContext(info, Peers(alone=not dist.is_initialized()), device, aggregation_frequency)
+        context = kind(info, Peers(alone=not dist.is_initialized()), device, aggregation_frequency)
         rng.seed_all(info.trial_seed)
         try:
             yield context
@@ -110,7 +124,10 @@ class Trainer:
             metric=searcher.get("metric"),
             smaller_is_better=searcher.get("smaller_is_better", True),
         )
-        Loop(self._trial, context, schedule).run(latest_checkpoint)
+        self._run(schedule, latest_checkpoint)
+
+    def _run(self, schedule: Schedule, latest_checkpoint: Source | None) -> None:
+        Loop(self._trial, self._context, schedule).run(latest_checkpoint)
 
     def _length(self, given: Length | None, searcher: Mapping[str, Any]) -> Length:
         if in_file := as_length(searcher.get("max_length"), "searcher.max_length"):
@@ -136,13 +153,14 @@ def run_trial(name: str) -> None:
     if os.getcwd() not in sys.path:
         sys.path.insert(0, os.getcwd())
     kind = trial_source.find_class(name)
-    with init() as context:
+    initialize, trainer = kind._entry_points()
+    with initialize() as context:
         wants_hparams = "hparams" in inspect.signature(kind.__init__).parameters
-        Trainer(kind(context, **{"hparams": context.get_hparams()} if wants_hparams else {}), context).fit()
+        trainer(kind(context, **{"hparams": context.get_hparams()} if wants_hparams else {}), context).fit()
 
 
 @contextlib.contextmanager
-def _joined() -> Iterator[None]:
+def joined() -> Iterator[None]:
     current = session.current()
     if dist.is_initialized() or int(os.environ.get("WORLD_SIZE", 1)) == 1:
         yield

@@ -1,6 +1,6 @@
 """The classes that users derive from."""
 
-from typing import Any, Self
+from typing import Any, ClassVar, Self
 
 from torch.utils.data import DataLoader
 
@@ -11,6 +11,9 @@ from fleet.system.torch_internals import tree_leaves
 
 class PyTorchCallback:
     """Hooks run on every rank, unless they say otherwise. Each rank's `state_dict` is saved with each checkpoint."""
+
+    _other_hooks: ClassVar[tuple[str, ...]] = ()
+    """Further names that are not misspellings, because a base class calls them."""
 
     def on_trial_startup(self, first_batch_idx: int, checkpoint_uuid: str | None) -> None:
         """In each attempt, once its checkpoint, if any, has been loaded. The second argument is that one's path."""
@@ -64,6 +67,7 @@ class PyTorchCallback:
 class PyTorchTrial:
     """In `__init__`, pass each model through `context.wrap_model` and each optimizer through `wrap_optimizer`."""
 
+    _context_class: ClassVar[type[PyTorchTrialContext]] = PyTorchTrialContext
     _built_with: tuple[tuple[Any, ...], dict[str, Any]]
 
     def __new__(cls, *args: Any, **kwargs: Any) -> Self:
@@ -73,6 +77,13 @@ class PyTorchTrial:
 
     def __init__(self, context: PyTorchTrialContext) -> None:
         self.context = context
+
+    @classmethod
+    def _entry_points(cls) -> tuple[Any, Any]:
+        """The `init` and the `Trainer` that run this class when an entrypoint names it."""
+        from fleet.launch.pytorch.trainer import Trainer, init
+
+        return init, Trainer
 
     def build_training_data_loader(self) -> DataLoader[Any]:
         """Over the whole dataset, with `context.get_per_slot_batch_size()`. Fleet shares it out."""
@@ -122,7 +133,7 @@ class Hooks:
             raise TypeError(f"build_callbacks() must return a dict of PyTorchCallbacks, not {self.callbacks!r}")
         for callback in self.callbacks.values():
             for name in dir(type(callback)):
-                if name.startswith("on_") and not hasattr(PyTorchCallback, name):
+                if name.startswith("on_") and not hasattr(PyTorchCallback, name) and name not in callback._other_hooks:
                     from fleet.model.fields import unknown_key
 
                     problem = unknown_key((name,), dir(PyTorchCallback)).replace("key", "hook", 1)
@@ -131,6 +142,12 @@ class Hooks:
     def call(self, name: str, *arguments: Any) -> None:
         for callback in self.callbacks.values():
             getattr(callback, name)(*arguments)
+
+    def load(self, checkpoint: dict[str, Any], states: dict[str, Any]) -> None:
+        self.call("on_checkpoint_load_start", checkpoint)
+        for name, callback in self.callbacks.items():
+            if name in states:
+                callback.load_state_dict(states[name])
 
     def listen_to(self, name: str) -> bool:
         return any(overrides(callback, PyTorchCallback, name) for callback in self.callbacks.values())

@@ -15,10 +15,12 @@ from typing import Any
 
 from fleet.launch.pytorch.context import PyTorchTrialContext
 from fleet.launch.pytorch.trial import PyTorchTrial
+from fleet.launch.shadowing import modules_from
 from fleet.model.errors import ExperimentError, FormatError
 from fleet.store import documents
 
 INDEX, CODE = "fleet_trial.json", "code.zip"
+_NOT_THE_JOBS = {"fleet", "determined", "ray", "__main__", "__mp_main__", *sys.stdlib_module_names}
 
 importing = False
 """A checkpoint's code is being imported, which must not set off its training."""
@@ -61,19 +63,12 @@ def imported_from(folder: Path) -> Iterator[None]:
     global importing
     with zipfile.ZipFile(folder / CODE) as bundle:
         tops = {name.partition("/")[0].removesuffix(".py") for name in bundle.namelist()}
-
-    def take_out() -> dict[str, Any]:
-        return {name: sys.modules.pop(name) for name in list(sys.modules) if name.partition(".")[0] in tops}
-
-    theirs, entry, importing = take_out(), str(folder / CODE), True
-    sys.path.insert(0, entry)
+    importing = True
     try:
-        yield
+        with modules_from(folder / CODE, tops):
+            yield
     finally:
         importing = False
-        sys.path.remove(entry)
-        take_out()
-        sys.modules.update(theirs)
 
 
 def find_class(name: str) -> type[PyTorchTrial]:
@@ -83,7 +78,7 @@ def find_class(name: str) -> type[PyTorchTrial]:
         kind = operator.attrgetter(path)(importlib.import_module(module or "__init__"))
     except ModuleNotFoundError as error:
         if error.name == "determined":
-            error.add_note("On Fleet, write `from fleet.launch import pytorch` for `from determined import pytorch`.")
+            error.add_note("To have `import determined` give Fleet, start this with `python -m fleet.compat SCRIPT`.")
         if error.name != module:
             raise
         raise ExperimentError(f"cannot find the Trial {name}: {error}") from None
@@ -131,5 +126,5 @@ def _own_sources(roots: list[Path]) -> Iterator[tuple[str, Path]]:
         if not (isinstance(origin, str) and origin.startswith(prefixes)) or "-packages/" in origin:
             continue
         top = name.partition(".")[0]
-        if top not in ("fleet", "__main__", "__mp_main__", *sys.stdlib_module_names) and (path := _source_of(module)):
+        if top not in _NOT_THE_JOBS and (path := _source_of(module)):
             yield name.replace(".", "/") + ("/__init__.py" if hasattr(module, "__path__") else ".py"), path
