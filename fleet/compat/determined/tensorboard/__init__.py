@@ -1,0 +1,1 @@
+"""Determined's writer for TensorBoard."""
