@@ -8,7 +8,7 @@ from dataclasses import dataclass, replace
 from fleet.model import resources
 from fleet.model.errors import DamagedCheckpointError
 from fleet.model.failures import Failure
-from workers.attempt import environment, failures, program, startup_hooks
+from workers.attempt import determined_variables, environment, failures, program, startup_hooks
 from workers.attempt.context import AttemptContext
 from workers.attempt.rank_process import Launch, RankProcess
 from workers.attempt.rank_recovery import Regroup
@@ -204,6 +204,8 @@ class Preparation:
         has_origin = workspace.origin and not (
             generation and is_resuming
         )  # A replacement's state comes from its peers.
+        offered = workspace.restored if has_origin else None
+        request["environment"] = variables | determined_variables.for_rank(ctx, variables, offered)
         rank_info = {
             "world_rank": rank,
             "world_size": ctx.world_size,

@@ -23,6 +23,7 @@ from fleet.model import limits, metric_names, resources, run_inputs
 from fleet.model.errors import FieldError, SpecError
 from fleet.model.fields import dotted
 from fleet.model.spec import DEFAULT
+from fleet.system import compat_variables
 from fleet.system.polling import wait_until
 
 _USUAL_PRIORITY = 42
@@ -36,6 +37,7 @@ _LOOP_KEYS = (
     "records_per_epoch",
     "scheduling_unit",
 )
+_OUR_LOOP = re.compile(rb"fleet\.launch|(pytorch|det_ds|deepspeed)\.Trainer|searcher\.operations")
 _DECISIVE_KEYS = {"data", "hyperparameters", "searcher", "optimizations", "records_per_epoch", "reproducibility"}
 """A change to any of these makes a named run another run."""
 _SAME_LINE = {
@@ -96,7 +98,7 @@ class Experiment:
                 **({"sweep": sweep} if sweep else {"params": _one_draw(space, seed)}),
             }
             if "start_from" not in self._own:
-                fields["start_from"] = searchers.starting_point(config.searcher, self._folder, submitting=submitting)
+                fields["start_from"] = searchers.starting_point(config, self._folder, submitting=submitting)
         if self._assumes_higher:
             text = f"searcher.smaller_is_better is not given, so a higher {config.searcher.metric} counts as better"
             notes.append((("searcher", "metric"), text))
@@ -134,7 +136,7 @@ class Experiment:
 
     def _uses_our_loop(self, word: str) -> bool:
         with contextlib.suppress(OSError, ValueError):
-            return word.endswith(".py") and b"fleet.launch" in (self._folder / word).read_bytes()
+            return word.endswith(".py") and bool(_OUR_LOOP.search((self._folder / word).read_bytes()))
         return False
 
     def _gang(self, submitting: bool) -> dict[str, Any]:
@@ -205,7 +207,8 @@ class Experiment:
             raise SpecError(
                 f"an experiment is limited to {limits.size(limits.CONFIG_BYTES)}; put large values in a file"
             )
-        return {**variables, info.CONFIG_VARIABLE: text}
+        faces = os.environ.get(compat_variables.FACES) or "determined"
+        return {**variables, info.CONFIG_VARIABLE: text, compat_variables.FACES: faces}
 
     def _checkpoints(self, unhonoured: configs.Warnings, *, submitting: bool) -> dict[str, Any]:
         storage, searcher = self._config.checkpoint_storage, self._config.searcher

@@ -7,6 +7,7 @@ from typing import Any
 
 from fleet.client import connection
 from fleet.client.submission import start_from
+from fleet.launch import determined_ids
 from fleet.launch.experiment.config import Config, Searcher, Warnings
 from fleet.model.errors import FieldError, SpecError
 
@@ -48,9 +49,9 @@ def section(config: Config, space: dict[str, Any], seed: int | None, warnings: W
     }
 
 
-def starting_point(searcher: Searcher, folder: Path, *, submitting: bool) -> str | None:
+def starting_point(config: Config, folder: Path, *, submitting: bool) -> str | None:
     """Either key takes whatever `start_from` does. Unless it is `submitting`, this contacts nothing."""
-    given = [(key, value) for key in _SOURCE_IDS if (value := getattr(searcher, key))]
+    given = [(key, value) for key in _SOURCE_IDS if (value := getattr(config.searcher, key))]
     if not given:
         return None
     (key, value), *others = given
@@ -58,9 +59,12 @@ def starting_point(searcher: Searcher, folder: Path, *, submitting: bool) -> str
         raise FieldError([(("searcher", key), f"give one of searcher.{key} and searcher.{others[0][0]}")])
     start: str = start_from.normalize(value, folder)
     if isinstance(start, start_from.JobReference) and _SOURCE_IDS[key].fullmatch(start):
+        storage = config.checkpoint_storage.model_dump()
+        if found := determined_ids.starting_point(start, storage, folder, submitting=submitting):
+            return found
         problem = (
-            f"searcher.{key}: {value} is an id of Determined's, which Fleet cannot look up; download that checkpoint "
-            "and give its folder here, or give the id of one of this fleet's jobs or checkpoints"
+            f"searcher.{key}: {value} is an id of Determined's, which Fleet cannot look up; name the storage that has "
+            "it in checkpoint_storage, download it and give its folder here, or give the id of one of this fleet's jobs"
         )
         raise FieldError([(("searcher", key), problem)])
     if submitting:
