@@ -42,5 +42,4 @@ _ABSENT = {
     "determined.experimental.model": _MODELS,
     "determined.common": "There is no master to call. Use determined.experimental.client, or Fleet's own SDK.",
     "determined.cli": "Use the `fleet` command.",
-    "determined.util.download_gcs_blob_with_backoff": "Call the blob's own download_as_bytes, which retries.",
 }

@@ -3,6 +3,7 @@
 import json
 import os
 import re
+import sys
 import time
 from pathlib import Path
 from typing import Any
@@ -37,8 +38,7 @@ class DetCallback(FleetTrainReportCallback):
         core_context._results.validates_first = True
         self._saved_at = self._percent = -1
         self._is_halted = False
-        if (trial := os.environ.get("FLEET_TRIAL_ID")) and os.path.isabs(args.output_dir):
-            args.output_dir = os.path.join(args.output_dir, trial)  # No container keeps a node's trials apart.
+        _give_empty_folder(args, core_context.distributed)
         offered = current.link.greeting["checkpoint"]
         if steps := [
             int(match[1]) for name in (os.listdir(offered) if offered else ()) if (match := _SAVE.fullmatch(name))
@@ -107,6 +107,15 @@ class DetCallback(FleetTrainReportCallback):
             return True
         is_chosen = not self._filter or any(part in name for part in self._filter)
         return is_chosen and name != "epoch" and not name.endswith(_SPEEDS)
+
+
+def _give_empty_folder(args: Any, peers: core.DistributedContext) -> None:
+    """Scripts resume from whatever is in `output_dir`, counting on a new container to hold no other run's files."""
+    is_shared = "FLEET_TRIAL_ID" in os.environ and os.path.isabs(args.output_dir)
+    if any(peers.allgather(is_shared or (os.path.isdir(args.output_dir) and bool(os.listdir(args.output_dir))))):
+        args.output_dir = os.path.join(args.output_dir, f"{os.environ['FLEET_JOB_ID']}.{os.environ['FLEET_ATTEMPT']}")
+        if peers.rank == 0:
+            print(f"fleet: other runs may use that output_dir, so this one has {args.output_dir}", file=sys.stderr)
 
 
 def get_ds_config_path_from_args(args: list[str]) -> str | None:

@@ -18,6 +18,11 @@ def merge_dicts(base_dict: Mapping[str, Any], source_dict: Mapping[str, Any]) ->
     return merged
 
 
+def download_gcs_blob_with_backoff(blob: Any, n_retries: int = 32, max_backoff: int = 32) -> bytes:
+    """Google's client now retries by itself."""
+    return bytes(blob.download_as_bytes())
+
+
 @contextlib.contextmanager
 def import_from_path(path: str | os.PathLike[str]) -> Iterator[None]:
     """For a while, the folder's modules take the place of any of the same names."""

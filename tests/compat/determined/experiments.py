@@ -14,7 +14,7 @@ from tests.launch.trials import PRELUDE
 LAYER = "python3 -m determined.launch.torch_distributed "
 
 
-def submit(source, entrypoint="python3 program.py", slots=1, searcher=(), **keys):
+def write(source, entrypoint="python3 program.py", slots=1, searcher=(), **keys):
     script(PRELUDE + "import determined as det\n" + textwrap.dedent(source), "program.py")
     config = {
         "entrypoint": entrypoint,
@@ -27,6 +27,10 @@ def submit(source, entrypoint="python3 program.py", slots=1, searcher=(), **keys
         **keys,
     }
     Path("experiment.json").write_text(json.dumps(config))
+
+
+def submit(*arguments, **keys):
+    write(*arguments, **keys)
     return fleet.submit("experiment.json")
 
 

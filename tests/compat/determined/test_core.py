@@ -7,7 +7,7 @@ import pytest
 
 import fleet
 from fleet.launch import determined_ids
-from tests.compat.determined.experiments import LAYER, outside_a_job, results, submit
+from tests.compat.determined.experiments import LAYER, outside_a_job, results, submit, write
 from tests.harness import Gate, log_of, until
 from tests.launch.trials import finished
 
@@ -98,6 +98,25 @@ def test_asha_stops_a_trial_which_then_saves_on_every_rank(cluster, shard):
     assert [trial["state"] for trial in sweep.trials()] == ["succeeded"] * 3
 
 
+def test_ranks_that_ask_independently_all_hear_of_a_stop(cluster):
+    source = """
+    peers, offset = det.core.DistributedContext.from_torch_distributed(), det.get_cluster_info().trial.hparams["offset"]
+    with det.core.init(distributed=peers, preempt_mode=det.core.PreemptMode.WorkersAskMaster) as core:
+        if RANK == 0:
+            core.train.report_validation_metrics(1, {"loss": offset + 1, "batches": 2})
+            print("best", core.train.get_experiment_best_validation())
+        while not core.preempt.should_preempt():
+            time.sleep(0.01)
+        print("heard")
+    """
+    searcher, space = {**ASHA, "time_metric": "batches", "max_time": 2}, {"offset": {"grid_search": [0, 1]}}
+    sweep = finished(
+        submit(source, LAYER + "python3 program.py", 2, searcher, sweep={"space": space, "num_samples": 1})
+    )
+    log = log_of(fleet.get_job(sweep.trials()[1]["job"]))
+    assert (log.count("heard"), log.count("best 1.0")) == (2, 1)
+
+
 def test_operations_follow_the_rungs_and_a_promoted_trial_goes_on_from_its_checkpoint(cluster):
     source = """
     info = det.get_cluster_info()
@@ -181,7 +200,8 @@ def test_an_entrypoint_that_is_its_own_launcher_starts_one_process_for_each_slot
         sys.exit(max(child.wait() for child in children))
     slot = int(sys.argv[1])
     peers = det.core.DistributedContext(
-        rank=node * slots + slot, size=nodes * slots, local_rank=slot, local_size=slots, cross_rank=node, cross_size=nodes
+        rank=node * slots + slot, size=nodes * slots, local_rank=slot, local_size=slots,
+        cross_rank=node, cross_size=nodes,
     )
     with det.core.init(distributed=peers) as core:
         ranks = peers.gather(peers.rank)
@@ -242,11 +262,11 @@ def test_outside_a_job_checkpoints_are_folders_and_what_is_absent_is_named():
 def test_the_client_lists_trials_and_finds_checkpoints(cluster):
     searcher = {"name": "grid"}
     hyperparameters = {"offset": {"type": "categorical", "vals": [1, 0]}}
-    sweep = finished(submit(LOOP, searcher=searcher, hyperparameters=hyperparameters, data={"end": 2}))
+    write(LOOP, searcher=searcher, hyperparameters=hyperparameters, data={"end": 2})
     source = """
-    import json, sys
+    import json
     from determined.experimental import client
-    experiment = client.get_experiment(int(sys.argv[1]))
+    experiment = client.get_experiment(client.create_experiment("experiment.json", ".").id)
     assert experiment.wait() is client.ExperimentState.COMPLETED
     trials = experiment.list_trials(client.TrialSortBy.BEST_VALIDATION_METRIC)
     best = experiment.top_checkpoint()
@@ -257,7 +277,7 @@ def test_the_client_lists_trials_and_finds_checkpoints(cluster):
     losses = [each.metrics["loss"] for each in trials[1].iter_metrics("validation")]
     print(json.dumps([[trial.hparams for trial in trials], losses, len(experiment.top_n_checkpoints(5))]))
     """
-    printed = outside_a_job(source, str(determined_ids.number(sweep.id)))
+    printed = outside_a_job(source)
     assert json.loads(printed) == [[{"offset": 0}, {"offset": 1}], [2, 1.5], 2]
     assert Path("best/metadata.json").is_file()
 

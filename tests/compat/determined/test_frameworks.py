@@ -25,13 +25,16 @@ import deepspeed
 from determined.pytorch import DataLoader
 from determined.pytorch.deepspeed import DeepSpeedTrial, overwrite_deepspeed_config
 
+deepspeed.ops.__compatible_ops__ = {}  # Or it would compile an all-reduce over shared memory.
+
 class Trial(DeepSpeedTrial):
     def __init__(self, context):
         self.context, model = context, network()
         base = {"train_batch_size": 8, "gradient_accumulation_steps": 2}
         config = overwrite_deepspeed_config(base, {"zero_optimization": {"stage": 1, "reduce_bucket_size": 1000}})
         optimizer = torch.optim.Adam(model.parameters(), 0.01)
-        self.engine = context.wrap_model_engine(deepspeed.initialize(model=model, optimizer=optimizer, config=config)[0])
+        engine, *_ = deepspeed.initialize(model=model, optimizer=optimizer, config=config)
+        self.engine = context.wrap_model_engine(engine)
 
     def build_training_data_loader(self):
         return DataLoader(list(zip(inputs, targets)), self.context.train_micro_batch_size_per_gpu, shuffle=True)
@@ -48,6 +51,22 @@ class Trial(DeepSpeedTrial):
         self.engine.backward(loss := self.evaluate_batch(dataloader_iter, batch_idx)["loss"])
         self.engine.step()
         return loss
+"""
+PIPELINE = """
+class Pipeline(Trial):
+    def __init__(self, context):
+        self.context, layers = context, list(network())
+        model = deepspeed.PipelineModule(layers, 2, loss_fn=torch.nn.functional.mse_loss, partition_method="uniform")
+        optimizer = torch.optim.Adam(model.parameters(), 0.01)
+        config = {"train_batch_size": 10, "gradient_accumulation_steps": 2}
+        engine, *_ = deepspeed.initialize(model=model, optimizer=optimizer, config=config)
+        self.engine = context.wrap_model_engine(engine)
+
+    def train_batch(self, dataloader_iter, epoch_idx, batch_idx):
+        return self.engine.train_batch(dataloader_iter)
+
+    def evaluate_batch(self, dataloader_iter, batch_idx):
+        return {"loss": self.engine.eval_batch(dataloader_iter)}
 """
 TRANSFORMERS = """
 import transformers
@@ -95,6 +114,13 @@ def test_a_deepspeed_trial_resumes_exactly(cluster):
     assert results(killed) == results(plain)
     assert results(plain)[-1].keys() >= {"loss", "train/loss", "batches"}
     assert {"det_state_dict_rank1.pth", "model0/mp_rank_00_model_states.pt"} <= set(plain.checkpoints()[-1]["files"])
+
+
+def test_a_pipeline_takes_all_of_a_batchs_micro_batches_in_one_call(cluster):
+    entrypoint = "python3 -m determined.launch.deepspeed --trial program:Pipeline"
+    job = finished(submit(DATA + DEEPSPEED + PIPELINE, entrypoint, 2, {"max_length": {"epochs": 2}}))
+    assert results(job)[-1].items() >= {"batches": 4, "records": 40}.items()
+    assert job.checkpoints()[-1]["ranks"] == [0, 1]
 
 
 def test_det_callback_resumes_exactly(cluster):

@@ -92,7 +92,8 @@ if __name__ == "__main__":
     from determined.experimental import client
     path = client.get_experiment(sys.argv[1]).top_checkpoint().download()
     trial = pytorch.load_trial_from_checkpoint_path(path, torch_load_kwargs={"map_location": "cpu"})
-    print(open(path + "/added").read(), trial.loss(trial.build_validation_data_loader().dataset.tensors).item(), sep="|")
+    loss = trial.loss(trial.build_validation_data_loader().dataset.tensors)
+    print(open(path + "/added").read(), loss.item(), sep="|")
     """
     added, loss = outside_a_job(client, job.id).split("|")
     assert (added, float(loss)) == ("by the hook", pytest.approx(results(job)[-1]["loss"]))

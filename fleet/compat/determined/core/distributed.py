@@ -50,7 +50,9 @@ class DistributedContext(Place):
             chief_ip=chief_ip,
         )
 
-    from_deepspeed = from_torch_distributed
+    @classmethod
+    def from_deepspeed(cls, chief_ip: str | None = None) -> Self:
+        return cls.from_torch_distributed(chief_ip)
 
     @classmethod
     def from_horovod(cls, hvd: Any, chief_ip: str | None = None) -> Self:

@@ -65,7 +65,7 @@ class DeepSpeedTrialContext(PyTorchTrialContext):
     def get_num_micro_batches_per_slot(self) -> int:
         return int(self._first_engine().gradient_accumulation_steps())
 
-    train_micro_batch_size_per_gpu = property(get_train_micro_batch_size_per_gpu)
+    train_micro_batch_size_per_gpu = _train_micro_batch_size_per_gpu = property(get_train_micro_batch_size_per_gpu)
     num_micro_batches_per_slot = property(get_num_micro_batches_per_slot)
 
     def _first_engine(self) -> Any:

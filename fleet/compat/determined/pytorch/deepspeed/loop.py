@@ -3,7 +3,7 @@
 import contextlib
 import inspect
 import time
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -107,7 +107,7 @@ class Loop:
             before = batches.records if batches else 0
             output = trial.evaluate_batch(batches, *[index] if takes_index else [])
             if self._loaders.mpu.should_report_metrics:
-                outputs.append((output, max(1, batches.records - before if batches else 0)))
+                outputs.append((_squeezed(output), max(1, batches.records - before if batches else 0)))
         self._hooks.call("on_validation_epoch_end", [each for each, _ in outputs])
         custom = self._context._reducers["validation"]
         metrics = reducers.reduce(self._peers, outputs, trial.evaluation_reducer(), custom)
@@ -173,3 +173,13 @@ class Loop:
         else:
             with (source if isinstance(source, Checkpoint) else Checkpoint(source)).as_directory() as folder:
                 yield Path(folder)
+
+
+def _squeezed(metrics: object) -> dict[str, Any]:
+    """A pipeline's last stage has its loss as a scalar, and the other stages have it as a vector of one."""
+    if not isinstance(metrics, Mapping):
+        raise TypeError(f"evaluate_batch() must return a dict of metrics, not {type(metrics).__name__}")
+    return {
+        name: value.reshape(()) if isinstance(value, torch.Tensor) and value.numel() == 1 else value
+        for name, value in metrics.items()
+    }

@@ -24,7 +24,7 @@ def init(
     enable_tensorboard_logging: bool = True,
 ) -> Iterator[DeepSpeedTrialContext]:
     if distributed is None and "RANK" in os.environ:
-        distributed = core.DistributedContext.from_deepspeed()
+        distributed = core.DistributedContext.from_torch_distributed()
     with (
         trainer.new_context(DeepSpeedTrialContext, hparams, exp_conf, 1, _joined()) as context,
         core.init(distributed=distributed) as core_context,
