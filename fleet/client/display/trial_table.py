@@ -65,8 +65,8 @@ def write_csv(trials: Iterable[TrialRecord], file: TextIO) -> None:
     ]
     names = [*first, *dict.fromkeys(name for row in rows for name in row if name not in (*first, *last)), *last]
     writer = csv.writer(file, lineterminator="\r\n")
-    writer.writerow(map(_field, names))
-    writer.writerows([_field(row.get(name)) for name in names] for row in rows)
+    writer.writerow(map(csv_field, names))
+    writer.writerows([csv_field(row.get(name)) for name in names] for row in rows)
 
 
 def _interest(trial: TrialRecord) -> tuple[bool, bool, float]:
@@ -83,7 +83,7 @@ def _cell(value: object) -> str:
     return "-" if value is None else terminal.cut(terminal.cell(value), _WIDEST)
 
 
-def _field(value: object) -> object:
+def csv_field(value: object) -> object:
     if isinstance(value, list | dict):
         return json.dumps(value, ensure_ascii=False)
     return f"'{value}" if isinstance(value, str) and value.lstrip().startswith(("=", "+", "-", "@")) else value

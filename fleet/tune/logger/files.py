@@ -16,6 +16,7 @@ from pathlib import Path
 from typing import Any
 
 from fleet.client import driver_backend
+from fleet.client.display.trial_table import csv_field
 from fleet.client.driver_backend import persistently
 from fleet.model.metrics import flatten
 from fleet.store.documents import Document
@@ -104,9 +105,9 @@ class CSVLoggerCallback(_FileLogger):
         for trial in _histories().of(trials):
             if rows := [{**flatten(result), "trial_id": trial.id} for result in trial.history]:
                 text = io.StringIO()
-                writer = csv.DictWriter(text, dict.fromkeys(name for row in rows for name in row))
-                writer.writeheader()
-                writer.writerows(rows)
+                names, writer = dict.fromkeys(name for row in rows for name in row), csv.writer(text)
+                writer.writerow(map(csv_field, names))
+                writer.writerows([csv_field(row.get(name)) for name in names] for row in rows)
                 yield trial.id, {"progress.csv": text.getvalue().encode(errors="backslashreplace")}
 
 
