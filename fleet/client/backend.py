@@ -202,6 +202,9 @@ class Backend(ModelCalls, TunnelCalls, Protocol):
 
     def nodes(self) -> list[NodeRecord]: ...
 
+    def autoscaled_node(self, pool: str) -> Document | None:
+        """The resources and labels of each node that the pool's autoscaler starts. None if it has no autoscaler."""
+
     def node_usage(self) -> dict[str, Document]:
         """What each node has lately measured of its CPUs, memory and GPUs. An older worker's node is left out."""
 

@@ -8,7 +8,11 @@ import pytest
 
 import fleet
 from fleet.launch import submitting
+from fleet.model import codec, resources
 from fleet.model.errors import SpecError
+from fleet.model.nodes import NodeInfo
+from fleet.model.pool_capacity import PoolCapacity
+from fleet.store.redis import autoscaling
 from tests.harness import cli, log_of, reported, run, script
 from tests.launch.trials import finished
 
@@ -238,6 +242,14 @@ reproducibility: {experiment_seed: 5}
     for hparams, _, *rest in first:
         assert 1e-4 <= hparams["lr"] <= 1e-3
         assert rest == [{"size": 1000.0}, ["{lr}", "1"], ["train.py"]]
+
+
+def test_a_slot_is_a_gpu_in_an_empty_pool_whose_autoscaler_starts_nodes_with_them(new_cluster):
+    own = new_cluster().start()
+    node = NodeInfo("", "", "", resources.to_units({resources.CPU: 8, resources.GPU: 2}))
+    autoscaling.publish(own.redis.client, "default", codec.encode(PoolCapacity(node, max_nodes=2)))
+    Path("exp.yaml").write_text("entrypoint: echo")
+    assert fleet.submit("exp.yaml").status()["spec"]["gpus_per_worker"] == 1
 
 
 def test_a_slot_is_a_gpu_where_the_nodes_have_them(new_cluster):

@@ -26,6 +26,7 @@ def routes(job, storage):
     of_job, file = {"job_id": job}, {"location": f"{storage}/jobs/{job}/submitted.json"}
     reads = {
         **{key: {} for key in ("session", "has_leader", "jobs", "storage_url", "queue", "demand", "projects")},
+        "autoscaled_node": {"pool": "default"},
         **{key: {} for key in ("pools", "nodes", "node_usage", "jobs_by_node", "users", "models")},
         **dict.fromkeys(("get", "patch", "is_live", "results_summary", "why"), of_job),
         **{key: {**of_job, "rank": None, "lines": 5} for key in ("log_page", "log_tail")},

@@ -251,6 +251,13 @@ class DirectBackend(TeamCalls, DirectModelCalls, DirectTunnels):
         with self.history() as history:
             return cast(list[NodeRecord], history.nodes())
 
+    def autoscaled_node(self, pool: str) -> Document | None:
+        from fleet.store.redis import autoscaling
+
+        with self.using(start=False) as redis:
+            capacity = autoscaling.capacity(redis, pool) if redis else None
+        return {name: capacity["node"][name] for name in ("resources", "labels")} if capacity else None
+
     def node_usage(self) -> dict[str, Document]:
         with self.using(start=False) as redis:
             names = [name.decode() for name in redis.hkeys(keys.MEMBERS)] if redis else []

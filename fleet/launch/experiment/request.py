@@ -159,8 +159,9 @@ class Experiment:
         backend.connect()
         if backend.info().local:
             wait_until(backend.nodes, _JOIN_WAIT_S)
-        present = map(views.node, backend.nodes())
-        nodes = [node for node in present if node["pool"] == pool and labels.items() <= node["labels"].items()]
+        present = [node for node in map(views.node, backend.nodes()) if node["pool"] == pool]
+        coming = backend.autoscaled_node(pool)
+        nodes = [node for node in (*present, coming) if node and labels.items() <= node["labels"].items()]
         if not nodes:
             text = (
                 "no node that it could use has joined, so a slot is taken to be a CPU; gpus_per_worker says otherwise"
