@@ -1,11 +1,17 @@
 import importlib.metadata
+import json
+import os
 import subprocess
 import sys
 from pathlib import Path
 
+import pytest
+import yaml
+
 import fleet
-from tests.environments.helpers import ends, error_of, says, trains_through_a_kill
+from tests.environments.helpers import ends, error_of, says, shell, trains_through_a_kill
 from tests.harness import gone, script, until
+from tests.harness.images import PROGRAMS
 from tests.harness.jobs import Gate, log_of
 
 _PROJECT = """
@@ -153,3 +159,78 @@ def test_training_resumes_warm_in_a_conda_environment_whose_python_is_too_old_fo
 def test_a_conda_file_that_cannot_be_solved_shows_why(nodes):
     file = script("channels: [conda-forge]\ndependencies: [python=0.1]", "environment.yml")
     assert "python =0.1" in error_of(fleet.submit("true", conda=file))
+
+
+def test_a_job_that_changes_its_environment_changes_no_later_jobs(nodes):
+    project("six", "iniconfig")
+    lock()
+    ends(shell("uv sync; own-command; ! ls $VIRTUAL_ENV/bin/own-command", uv=True))
+    ends(shell("uv pip uninstall six", uv=True))
+    assert "has changed the packages" in ends(fleet.submit(["python", "-c", "import six"], uv=True))
+    assert "with uv" not in ends(shell("true", uv=True))
+
+
+def test_a_restart_keeps_its_environment_although_the_job_has_written_requirements(nodes):
+    project()
+    lock()
+    text = "echo in $VIRTUAL_ENV; uv pip freeze > requirements.txt; [ $FLEET_ATTEMPT = 2 ]"
+    first, second = (line for line in ends(shell(text, uv=True, max_failures=1)).splitlines() if "] in /" in line)
+    assert first == second
+
+
+def test_uvs_variables_in_the_users_shell_choose_the_environment(monkeypatch):
+    project()
+    Path("pyproject.toml").write_text(Path("pyproject.toml").read_text() + '[dependency-groups]\ndev = ["cowsay"]')
+    lock()
+    monkeypatch.setenv("UV_NO_DEV", "1")
+    assert "No module named" in error_of(fleet.submit(["python", "-c", "import cowsay"], uv=True))
+    monkeypatch.delenv("UV_NO_DEV")
+    ends(fleet.submit(["python", "-c", "import cowsay"], uv=True))
+
+
+def test_a_build_that_is_cancelled_or_whose_files_change_is_not_kept(tmp_path):
+    project(slow_dependency(tmp_path / "slow"))
+    lock()
+    building = Gate.folder() / "building"
+
+    def build():
+        building.unlink(missing_ok=True)
+        job = fleet.submit(["python", "-c", "import slow"], uv=True)
+        return job, int(until(lambda: building.exists() and building.read_text(), "the build"))
+
+    job, builder = build()
+    job.cancel()
+    ends(job, "cancelled")
+    until(lambda: gone(builder), "the build to end with its job")
+    job, _ = build()
+    script("", "uv.toml")
+    Gate.open("go")
+    assert "changed while" in error_of(job)
+    os.unlink("uv.toml")
+    assert "building the job's environment" in ends(fleet.submit(["python", "-c", "import slow"], uv=True))
+
+
+def small_package():
+    return json.loads(next(PROGRAMS.parent.glob("conda-meta/libzlib-*.json")).read_text())
+
+
+def conda_lock(platform):
+    found = small_package()
+    package = {name: found[name] for name in ("name", "version", "url")}
+    package |= {"manager": "conda", "platform": platform, "dependencies": {}, "category": "main", "optional": False}
+    package["hash"] = {name: found[name] for name in ("md5", "sha256")}
+    metadata = {"content_hash": {platform: "0"}, "platforms": [platform], "sources": ["environment.yml"]}
+    metadata["channels"] = [{"url": "conda-forge", "used_env_vars": []}]
+    return yaml.safe_dump({"version": 1, "metadata": metadata, "package": [package]})
+
+
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
+def test_explicit_lists_and_conda_locks_install_whatever_their_name_and_encoding(nodes, encoding):
+    found = small_package()
+    for name, text in {"list.txt": f"@EXPLICIT\n{found['url']}\n", "locked.yml": conda_lock(found["subdir"])}.items():
+        Path(name).write_text(text, encoding, newline="\r\n")
+        assert "libzlib-" in ends(shell("ls $CONDA_PREFIX/conda-meta", conda=name))
+
+
+def test_a_conda_lock_for_another_platform_does_not_leave_the_job_with_the_workers_packages(nodes):
+    assert "lists no packages" in error_of(shell("true", conda=script(conda_lock("osx-arm64"), "conda-lock.yml")))

@@ -5,6 +5,8 @@ project's own packages are taken out of that environment. Each attempt gets them
 """
 
 import contextlib
+import functools
+import itertools
 import json
 import os
 import shutil
@@ -18,34 +20,66 @@ from workers.child import startup
 from workers.environments import build_folders, virtualenvs
 from workers.environments.commands import Runner
 from workers.environments.package_managers import Conda, PackageManager, Uv
+from workers.errors import SetupError
 
 _ADD_PROJECT = "import os, site; {0!r} in os.environ and site.addsitedir(os.environ[{0!r}])\n"
 _NAME_THE_SOURCE = (".pth", ".py", ".json")
 _LEFT_BY_BUILDS = ("__pycache__", "build")
+_JOBS_REMEMBERED = 1024
+
+_fingerprints: dict[tuple[str, str | None], list[object]] = {}
 
 
 async def prepare(runner: Runner, workspace: Workspace, base: str | None) -> tuple[Path, dict[str, str]]:
     """Return the environment's folder, and the variables that select it. `base` is the interpreter for uv to use."""
     ctx = runner.ctx
     manager = Uv(runner) if ctx.spec.uv else Conda(runner)
-    inputs = await ctx.node.in_thread(lambda: manager.fingerprint(workspace.source))
-    folder = build_folders.named(ctx, [inputs, base], f"{manager.program}-")
+    inputs = await _fingerprint(runner, workspace, manager)
 
-    async def build() -> list[str]:
+    async def build(folder: Path) -> dict[str, list[str]]:
         ctx.note(f"building the job's environment with {manager.program} on {ctx.node.name}, in {folder}")
         async with _source(runner, workspace) as source:
             await manager.create(source, folder, base)
+            if not ctx.spec.code and await ctx.node.in_thread(lambda: manager.fingerprint(source)) != inputs:
+                raise SetupError("the project's lock or settings changed while the job needed them; submit it again")
             if own := _own_packages(folder, source):
                 await manager.pip(str(folder / "bin/python"), source, "uninstall", list(own))
                 hook = virtualenvs.site_packages(folder) / "fleet-project.pth"
                 hook.write_text(_ADD_PROJECT.format(startup.PROJECT_VARIABLE))
-        return list(own.values())
+        return {"projects": list(own.values()), "packages": _packages(folder)}
 
-    projects = await build_folders.build_once(ctx, folder, build)
+    # An environment that a job has installed into may still be in use, so the next one gets another folder.
+    for edition in itertools.count():
+        folder = build_folders.named(ctx, [inputs, base, edition], f"{manager.program}-")
+        built = await build_folders.build_once(ctx, folder, functools.partial(build, folder))
+        if built["packages"] == await ctx.node.in_thread(functools.partial(_packages, folder)):
+            break
+        if ctx.node_rank == 0:
+            ctx.note(f"{folder} is not used, since a job has changed the packages in it")
     variables = await manager.activation(folder, dict(runner.variables))
-    if projects:
+    if projects := built["projects"]:
         variables[startup.PROJECT_VARIABLE] = str(await _install(runner, workspace, manager, folder, projects))
     return folder, variables
+
+
+async def _fingerprint(runner: Runner, workspace: Workspace, manager: PackageManager) -> list[object]:
+    """That of the files which the job began with. Before a restart, the job or its user may have written others."""
+    ctx = runner.ctx
+    key = ctx.job_id, ctx.spec.code
+    if ctx.number == 1:
+        _fingerprints[key] = await ctx.node.in_thread(lambda: manager.fingerprint(workspace.source))
+    elif key not in _fingerprints:
+        async with _source(runner, workspace) as source:
+            _fingerprints[key] = await ctx.node.in_thread(lambda: manager.fingerprint(source))
+    found = _fingerprints[key]
+    if len(_fingerprints) > _JOBS_REMEMBERED:
+        del _fingerprints[next(iter(_fingerprints))]
+    return found
+
+
+def _packages(environment: Path) -> list[str]:
+    records = ("lib/python*/site-packages/*-info", "conda-meta/*.json")
+    return sorted({path.name for pattern in records for path in environment.glob(pattern)})
 
 
 async def _install(

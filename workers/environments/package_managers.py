@@ -1,5 +1,6 @@
 """How uv and micromamba each build a project's locked environment, and which files decide what they build."""
 
+import contextlib
 import hashlib
 import json
 import os
@@ -13,11 +14,14 @@ from pathlib import Path
 import yaml
 
 from fleet.model import credentials, nodes
+from fleet.system import files
 from workers.environments.commands import Runner
 from workers.environments.containers import parse_variables
 from workers.errors import SetupError
 
 _PROJECT_FILES = ("pyproject.toml", "setup.py", "setup.cfg", "requirements*.txt")
+_CHOOSES_PACKAGES = re.compile(r"UV_(NO_)?(DEV|\w*GROUPS?|EDITABLE|SOURCES|BINARY\w*|(MANAGED_)?PYTHON|PROJECT)")
+"""These count wherever they were set, such as in the shell of a user of the local fleet."""
 _DOING = "building the job's environment"
 _ACTIVATIONS_KEPT = 64
 
@@ -45,6 +49,7 @@ class PackageManager:
         """All that the environment depends on. This blocks."""
         digests = {os.path.relpath(path, source): _digest(path) for path in self._files(source) if path.is_file()}
         chosen = {name: value for name, value in self._spec.env.items() if name.startswith(self.settings)}
+        chosen |= {name: value for name, value in self._runner.variables.items() if _CHOOSES_PACKAGES.fullmatch(name)}
         return [
             self._runner.view.digest,
             self._spec.python,
@@ -74,16 +79,18 @@ class PackageManager:
 
     def _read(self, source: Path, name: str) -> str:
         try:
-            return (source / name).read_text()
+            return files.decode((source / name).read_bytes())
         except (FileNotFoundError, IsADirectoryError, UnicodeDecodeError):
             raise SetupError(f"the job's working folder has no text file {name}, which {self.program} needs") from None
 
 
 class Uv(PackageManager):
     program, settings = nodes.UV, ("UV_",)
+    _AS_BUILT = ("UV_NO_SYNC", "UV_NO_INSTALL_PROJECT", "UV_NO_INSTALL_WORKSPACE")
+    """With these, a job's `uv run` and `uv sync` do not put its own code into the environment that others share."""
 
     async def create(self, source: Path, folder: Path, python: str | None) -> None:
-        overruled = ("UV_FROZEN", "UV_NO_SYNC", "VIRTUAL_ENV")
+        overruled = {"UV_FROZEN", "UV_NO_SYNC", "VIRTUAL_ENV", *(self._AS_BUILT - self._spec.env.keys())}
         variables = {name: value for name, value in self._runner.variables.items() if name not in overruled}
         runner = replace(self._runner, variables={**variables, "UV_PROJECT_ENVIRONMENT": str(folder)}, folder=source)
         done = await runner.run(
@@ -96,8 +103,7 @@ class Uv(PackageManager):
             raise runner.failure(done, "uv cannot build the job's environment", local=is_local)
 
     async def activation(self, folder: Path, variables: dict[str, str]) -> dict[str, str]:
-        # With these, `uv run` in the job's command uses the environment as it is.
-        return {"VIRTUAL_ENV": str(folder), "UV_PROJECT_ENVIRONMENT": str(folder), "UV_NO_SYNC": "1"}
+        return {"VIRTUAL_ENV": str(folder), "UV_PROJECT_ENVIRONMENT": str(folder), **dict.fromkeys(self._AS_BUILT, "1")}
 
     def _defaults(self, cache: Path) -> dict[str, str]:
         return {"UV_CACHE_DIR": str(cache), "UV_PYTHON_INSTALL_DIR": str(cache.with_name("uv-pythons"))}
@@ -122,9 +128,27 @@ class Conda(PackageManager):
 
     async def create(self, source: Path, folder: Path, python: str | None) -> None:
         runner = replace(self._runner, folder=source)
-        command = [self._path, "create", "--yes", "--prefix", str(folder), "--file", f"{source}/{self._spec.conda}"]
         problem = f"micromamba cannot build the environment of {self._spec.conda}"
-        await runner.check(command, problem, doing=_DOING, local=runner.ctx.number > 1)
+        with self._for_micromamba(source) as file:
+            command = [self._path, "create", "--yes", "--prefix", str(folder), "--file", str(file)]
+            await runner.check(command, problem, doing=_DOING, local=runner.ctx.number > 1)
+        if not any(folder.glob("conda-meta/*.json")):  # The job would run with whatever the node has.
+            raise SetupError(f"{self._spec.conda} lists no packages for the platform of {runner.ctx.node.name}")
+
+    @contextlib.contextmanager
+    def _for_micromamba(self, source: Path) -> Iterator[Path]:
+        """It reads only UTF-8, and knows a lock only by its name. A copy lies beside the file, for relative paths."""
+        file, text = source / (name := self._spec.conda or ""), self._read(source, name)
+        is_lock = all(re.search(rf"(?m)^{key}:", text) for key in ("metadata", "package"))
+        if text.encode() == file.read_bytes() and (not is_lock or name.endswith(("-lock.yml", "-lock.yaml"))):
+            yield file
+            return
+        copy = Path(f"{files.temporary_beside(file)}{'-lock.yml' if is_lock else file.suffix}")
+        try:
+            copy.write_bytes(text.encode())
+            yield copy
+        finally:
+            copy.unlink(missing_ok=True)
 
     async def activation(self, folder: Path, variables: dict[str, str]) -> dict[str, str]:
         """Packages bring scripts that set variables, and so may the file. They are run once for each set of inputs."""
@@ -165,7 +189,8 @@ def _named_files(lines: list[str], beside: Path, current: Path, seen: set[Path])
             if path not in seen and path.is_file():
                 seen.add(path)
                 yield path
-                yield from _named_files(path.read_text(errors="replace").splitlines(), path.parent, current, seen)
+                text = files.decode(path.read_bytes(), "replace")
+                yield from _named_files(text.splitlines(), path.parent, current, seen)
         elif local := re.match(r"\s*(?:(?:-e|--editable)[\s=]*)?(?:file:)?([\w.][^\s\[:]*)", line):
             yield current / local[1]
             yield from _project_files(current / local[1])
