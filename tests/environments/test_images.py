@@ -10,7 +10,10 @@ from fleet.train.torch import TorchTrainer
 from tests.environments.helpers import ends, error_of, says, shell, trains_through_a_kill, waits_because
 from tests.harness import cli, gone, script, until
 from tests.harness.images import LOGIN, PROGRAMS, Image, Registry
-from tests.harness.jobs import Gate, log_of, pids, reported
+from tests.harness.jobs import Gate, log_of, pids, reported, start
+from tests.harness.team import Server, add_users
+from tests.train.recovery.scripts import PLAIN_LOOP, assert_live
+from tests.train.recovery.scripts import source as recoverable
 
 ON_A = {"label_selector": {"name": "a"}}
 SECRETS = ["APPTAINER_DOCKER_USERNAME", "APPTAINER_DOCKER_PASSWORD"]
@@ -280,3 +283,55 @@ def test_the_local_fleet_runs_a_job_in_an_image_in_the_users_folder(shell_image,
     job = shell("cat data/file > copied", image=shell_image, mount="../local-data:data:ro")
     ends(job)
     assert (Path("copied").read_text(), os.listdir("data")) == ("from the mount", [])
+
+
+def test_a_live_rank_is_replaced_inside_an_image(nodes, torch_image, datasets):
+    text = recoverable("assert torch.__file__.startswith('/opt/python/') and os.path.isdir('data/frozen')", PLAIN_LOOP)
+    options = {"image": torch_image, "mount": f"{datasets}:data:ro", "workers": 2, **ON_A}
+    ends(calm := start(text, **options))
+    ends(killed := start(text, **options, max_failures=1, env={"FAULT": "1@6"}))
+    assert_live(killed)
+    assert reported(killed, 1) == reported(calm, 1)
+
+
+def test_a_job_from_the_server_saves_and_resumes_in_an_image(new_cluster, s3, torch_image, datasets, monkeypatch):
+    own = new_cluster(s3.prefix(), FLEET_ALLOWED_MOUNTS=datasets, **s3.env_vars).start("a")
+    script("mounted rows", datasets / "team/rows.csv")
+    text = """
+        import os, pathlib, tempfile
+        from fleet import train
+        assert "AWS_SECRET_ACCESS_KEY" not in os.environ
+        if checkpoint := train.get_checkpoint():
+            print("resumed with", pathlib.Path(checkpoint.to_directory(), "state").read_text())
+        else:
+            pathlib.Path(folder := tempfile.mkdtemp(), "state").write_text(open("data/rows.csv").read())
+            train.report({}, checkpoint=train.Checkpoint.from_directory(folder))
+            raise SystemExit(1)
+    """
+    with Server(own) as server:
+        server.sign_in(monkeypatch, add_users(own)["ada"])
+        job = fleet.submit(script(text), image=torch_image, mount=f"{datasets}/team:data:ro", max_failures=1)
+        assert "resumed with mounted rows" in ends(job)
+        fleet.shutdown()
+
+
+def test_a_pull_ends_with_its_worker_and_what_it_left_is_not_used(new_cluster, registry, tmp_path):
+    gates = Gate.folder()
+    source = f"""\
+        #!/bin/sh
+        case "$*" in *--sandbox*) [ -e {gates}/pulling ] || {{
+            {PROGRAMS}/apptainer "$@"; find "$HOME/.." -name version -delete; echo $$ > {gates}/pulling; sleep 999
+        }} ;; esac
+        exec {PROGRAMS}/apptainer "$@"
+    """
+    script(source, tmp_path / "bin/apptainer").chmod(0o755)
+    own = new_cluster()
+    own.add_coordinator()
+    worker = own.add_worker("a", PATH=f"{tmp_path}/bin{os.pathsep}{os.environ['PATH']}")
+    own.ready()
+    job = shell("cat /version", image=registry.push("interrupted:1", versioned(tmp_path, 1)))
+    puller = int(until(lambda: (gates / "pulling").exists() and (gates / "pulling").read_text(), "the pull"))
+    worker.kill()
+    until(lambda: gone(puller), "the pull to end with its worker")
+    worker.start()
+    assert "version 1" in ends(job)

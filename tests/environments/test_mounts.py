@@ -1,5 +1,6 @@
 import os
 import shutil
+import signal
 import sys
 import tempfile
 from pathlib import Path
@@ -9,6 +10,7 @@ import pytest
 import fleet
 from tests.environments.helpers import ends, error_of, shell, trains_through_a_kill, waits_because
 from tests.harness import cli, script, until
+from tests.harness.jobs import pids
 from tests.operations.test_run_as import CAPABILITIES, GID, UID, namespace
 
 # A worker in a user namespace that may have none below it, as under Docker's default seccomp profile.
@@ -163,3 +165,44 @@ def test_a_hook_installs_for_its_own_job_alone_and_its_failure_is_the_jobs(nodes
     assert not list(Path(sys.prefix).glob("lib/*/site-packages/cowsay*"))
     job = shell("true", startup_hook=script("echo no licence >&2; false; echo unreached", "hook.sh"))
     assert error_of(job).endswith("no licence")
+
+
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
+def test_a_hook_may_be_saved_on_windows(nodes, encoding):
+    Path("hook.sh").write_text("export CHOSEN=yes\n\n", encoding, newline="\r\n")
+    assert "<yes>" in ends(shell('echo "<$CHOSEN>"', startup_hook="hook.sh"))
+
+
+@pytest.mark.parametrize("text", ["trap 'echo bye' EXIT; export CHOSEN=yes", "export CHOSEN=yes; exit 0"])
+def test_a_hook_may_set_a_trap_or_exit(nodes, image, text):
+    assert "<yes>" in ends(shell('echo "<$CHOSEN>"', startup_hook=script(text, "hook.sh"), image=image))
+
+
+def test_a_hook_whose_variables_cannot_be_read_fails_the_job(nodes):
+    assert "its variables" in error_of(shell("true", startup_hook=script("export CHOSEN=yes; exec true", "hook.sh")))
+
+
+def test_a_checkpoint_folder_may_contain_a_mount_through_a_restart(nodes, data, image):
+    text = """set -e; cat out/data/rows.csv; echo $FLEET_ATTEMPT >> out/data/attempts; [ -e out/model.pt ] && exit
+        echo w > out/model.pt; touch out/.fleet-ready; while [ -e out/.fleet-ready ]; do sleep 0.05; done; sleep 600"""
+    job = shell(text, mount=f"{data}:out/data", checkpoint_dir="out", image=image, max_failures=1)
+    until(job.checkpoints, "a checkpoint")
+    os.kill(pids(job)[0], signal.SIGKILL)
+    assert ends(job).count("mounted rows") == 2
+    assert not {"rows.csv", "attempts"} & {*downloaded(job)}
+    assert (data / "attempts").read_text() == "1\n2\n"
+
+
+def test_a_mounts_source_in_the_users_checkpoint_folder_is_not_stored():
+    script("mounted rows\n", "raw/rows.csv")
+    job = shell("echo c > data/cache.pt; echo w > model.pt; touch .fleet-ready", mount="raw:data", checkpoint_dir=".")
+    ends(job)
+    assert {"model.pt", "cache.pt"} & {*downloaded(job)} == {"model.pt"}
+
+
+def test_a_mount_may_not_hide_where_checkpoints_go(nodes, data, image):
+    assert "would cover" in error_of(shell("true", mount=f"{data}:{nodes.storage}", image=image))
+
+
+def test_a_mount_may_not_hide_the_users_checkpoint_folder(data):
+    assert "would cover" in error_of(shell("true", mount=f"{data}:{Path.cwd()}/out", checkpoint_dir="out"))

@@ -58,6 +58,8 @@ class CheckpointDir:
         self._last_seen: folders.Entries = {}
         plan = ctx.plan
         self._fleet_folders = {os.path.realpath(each) for each in (ctx.node.settings.home, plan.storage, plan.root)}
+        self._mounted: set[str] | None = None
+        """The names that mounts' sources have in this folder, which can hold some if it is the user's own."""
 
     def unpack(self) -> None:
         """Rearrange the downloaded checkpoint to match this node's folder as it was saved. This blocks."""
@@ -158,11 +160,15 @@ class CheckpointDir:
         return self._is_incomplete and self.is_user_folder
 
     def _scan_all(self) -> Listing:
+        if self._mounted is None:
+            sources = (os.path.realpath(mount.source) for mount in self._ctx.spec.mounts if self.is_user_folder)
+            self._mounted = {os.path.relpath(each, os.path.realpath(self.path)) for each in sources}
         listing = folders.scan(self.path, self._is_skipped)
         # A user may edit the code and notes beside a script while it runs.
         source = self.is_user_folder and self.path == self._working_folder
         for name, entry in list(listing.entries.items()):
-            if name == MARKER or files.PARTIAL in name or (source and name.endswith(_SOURCE_SUFFIXES)):
+            is_left_out = name == MARKER or files.PARTIAL in name or name in self._mounted
+            if is_left_out or (source and name.endswith(_SOURCE_SUFFIXES)):
                 del listing.entries[name]
             elif entry.link and self._ctx.spec.mount and mounts.is_mounted(self._ctx, self.path / name):
                 continue  # Only the link is saved.
@@ -175,7 +181,7 @@ class CheckpointDir:
             return False
         path = self.path / name
         is_fleets = path.name == _SET_ASIDE or os.path.realpath(path) in self._fleet_folders
-        return is_fleets or path.name == ".git" or folders.is_rebuilt(path)
+        return is_fleets or name in (self._mounted or ()) or path.name == ".git" or folders.is_rebuilt(path)
 
     def _restore(self) -> None:
         """Move the checkpoint into the folder. The user's conflicting files are moved aside, never deleted."""

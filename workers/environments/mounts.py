@@ -22,7 +22,8 @@ def resolve(ctx: AttemptContext) -> list[Mount]:
         source = os.path.realpath(mount.source)
         if why := mounts.why_refused(roots, source, read_only=mount.read_only):
             raise SetupError(f"{mount.source} leads to {source}, and {node.name} {why}", local=True)
-        for own in map(str, (node.settings.home, node.sockets.ensure(), ctx.folder)):
+        needed = [node.settings.home, node.sockets.ensure(), ctx.folder]
+        for own in map(str, needed if source == os.path.realpath(mount.target) else [*needed, *_saved_in(ctx)]):
             if mounts.is_within(own, mount.target) and not mount.changes_nothing:
                 raise SetupError(f"a mount at {mount.target} would cover {own}, which the job needs", local=True)
         if ctx.spec.image or not mount.changes_nothing:
@@ -61,6 +62,13 @@ def is_mounted(ctx: AttemptContext, path: Path) -> bool:
     # The job's own folder may itself lie below a path that it mounts.
     is_own = mounts.is_within(real, os.path.realpath(ctx.folder))
     return not is_own and any(mounts.is_within(real, os.path.realpath(each)) for each in places)
+
+
+def _saved_in(ctx: AttemptContext) -> list[str]:
+    """The node's folders for the job's checkpoints, in which its ranks must see the same files as its worker."""
+    spec = ctx.spec
+    own = "" if spec.code or not spec.working_dir else os.path.join(spec.working_dir, spec.checkpoint_dir or "")
+    return [os.path.normpath(path) for path in (ctx.plan.storage, ctx.plan.root, own) if path.startswith("/")]
 
 
 def _make_way(path: Path, *, keep_folder: bool) -> None:

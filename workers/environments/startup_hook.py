@@ -1,17 +1,20 @@
 """Sources a job's `startup_hook` on the node, and passes on what it exports and what it installs with pip."""
 
 import os
+import shlex
 from dataclasses import replace
 from pathlib import Path
 
 from fleet.model.spec import RANK_VARIABLES
+from fleet.system import files
 from workers.environments import virtualenvs
 from workers.environments.commands import Runner
 from workers.environments.containers import parse_variables
 from workers.errors import SetupError
 from workers.node.secrets import for_pip
 
-_SOURCE = """exec 9>&1 1>&2; trap 'command -p env -0 >&9' EXIT; set -e; . "$0" 9>&-"""
+_SOURCE = """exec 9>&1 1>&2; trap 'command -p env -0 >&9' EXIT; set -e; . {} 9>&-; command -p env -0 >&9"""
+"""The trap is for a hook that exits, and the last command is for one that sets a trap of its own."""
 _OF_THE_SHELL = ("_", "SHLVL", "PWD", "OLDPWD")
 
 
@@ -23,9 +26,10 @@ async def run(runner: Runner, source: Path, python: str | None) -> tuple[str | N
     ctx, view, name = runner.ctx, runner.view, runner.ctx.spec.startup_hook or ""
     if not (source / name).is_file():
         raise SetupError(f"startup_hook: the job's working folder has no {name}")
+    script = await ctx.node.in_thread(lambda: _for_the_shell(source / name, ctx.folder / "hook.sh"))
     layer, variables = ctx.folder / "hook", dict(runner.variables)
     if python:
-        await virtualenvs.create(runner, python, layer, needs_pip=b"pip" in (source / name).read_bytes())
+        await virtualenvs.create(runner, python, layer, needs_pip=b"pip" in script.read_bytes())
         for alias in ("pip", "pip3"):
             virtualenvs.write_wrapper(layer / "bin" / alias, [str(layer / "bin/python"), "-m", "pip"])
         variables["PATH"] = os.pathsep.join([str(layer / "bin"), variables.get("PATH", os.defpath)])
@@ -37,10 +41,14 @@ async def run(runner: Runner, source: Path, python: str | None) -> tuple[str | N
     def echo(text: str) -> None:
         ctx.note("\n".join(f"{name}: {line}" for line in ctx.redactor.fields(text).splitlines()))
 
-    done = await hook.run([shell, "-c", _SOURCE, str(source / name)], echo=echo if ctx.node_rank == 0 else None)
+    command = [shell, "-c", _SOURCE.format(shlex.quote(str(script))), str(source / name)]
+    done = await hook.run(command, echo=echo if ctx.node_rank == 0 else None)
     if done.code:
         raise hook.failure(done, f"{name} failed on {ctx.node.name}", local=ctx.number > 1)
-    after = parse_variables(done.output) or given
+    if not (after := parse_variables(done.output)):
+        raise SetupError(
+            f"{name} ended its shell, so its variables cannot be read; remove its exec, or the exit after its trap"
+        )
     changed = {key for key in (*after, *given) if after.get(key) != given.get(key) and key.isidentifier()}
     for key in changed - {*_OF_THE_SHELL, *RANK_VARIABLES}:
         variables.pop(key, None)
@@ -53,3 +61,13 @@ async def run(runner: Runner, source: Path, python: str | None) -> tuple[str | N
     elif python:
         await ctx.node.in_thread(lambda: virtualenvs.wrap_base_commands(view, python, layer))
     return view.which("python", variables.get("PATH")) or python, variables
+
+
+def _for_the_shell(script: Path, copy: Path) -> Path:
+    """A shell would take a byte-order mark for a command, and a carriage return for the end of a variable's value."""
+    data = script.read_bytes()
+    plain = files.decode(data, "surrogateescape").replace("\r\n", "\n").encode(errors="surrogateescape")
+    if plain == data:
+        return script
+    copy.write_bytes(plain)
+    return copy
