@@ -6,8 +6,10 @@ a restart. Both infer it from what this module measures.
 
 import dis
 import functools
+import gc
 import inspect
 import itertools
+import os
 import sys
 import threading
 import traceback
@@ -16,6 +18,13 @@ from types import CodeType, FrameType
 from typing import Any, NamedTuple
 
 from fleet.system.step_timer import STEP_TIMER
+
+_reading_main_thread = threading.Lock()
+os.register_at_fork(
+    before=_reading_main_thread.acquire,
+    after_in_parent=_reading_main_thread.release,
+    after_in_child=_reading_main_thread.release,
+)
 
 
 class Counters(NamedTuple):
@@ -92,10 +101,22 @@ def variables(frames: list[FrameType]) -> list[tuple[str, Any]]:
 
 def script_epoch() -> int | None:
     """The program's variable `epoch`. Without `set_epoch`, only that shows whether it is still in a saved epoch."""
-    frames = calling_frames()[:6]
+    found = variables(calling_frames()[:6])
     if threading.current_thread() is not threading.main_thread():  # It may be a thread that fetches ahead.
-        frames += calling_frames(sys._current_frames().get(threading.main_thread().ident or 0))
-    return next((value for name, value in variables(frames) if name == "epoch" and type(value) is int), None)
+        found += _main_threads_variables()
+    return next((value for name, value in found if name == "epoch" and type(value) is int), None)
+
+
+def _main_threads_variables() -> list[tuple[str, Any]]:
+    """Python 3.11 may collect garbage in the midst of reading a frame, and crashes if its thread returns meanwhile."""
+    with _reading_main_thread:
+        collects = gc.isenabled()
+        gc.disable()
+        try:
+            return variables(calling_frames(sys._current_frames().get(threading.main_thread().ident or 0)))
+        finally:
+            if collects:
+                gc.enable()
 
 
 def in_for_statement() -> bool:

@@ -1,5 +1,6 @@
 """Seeing a loop's `continue` leaves no trace function behind, and takes none away from a debugger."""
 
+import subprocess
 import sys
 import weakref
 from concurrent.futures import ThreadPoolExecutor
@@ -133,3 +134,29 @@ def test_looking_at_a_functions_variables_keeps_none_alive_and_takes_none_away()
         return options["rate"]
 
     assert (without_locals(), with_locals()) == ((True, None), 0.1)
+
+
+RACE = """
+import gc, threading, time
+from fleet.system import activity
+
+def descend(depth, epoch=3):
+    time.sleep(0)
+    return depth and descend(depth - 1)
+
+def look():
+    for _ in range(200):
+        found.add(activity.script_epoch())
+
+found = set()
+gc.callbacks.append(lambda *_: time.sleep(0))  # As a finalizer that closes a file would, it lets other threads run.
+gc.set_threshold(1)
+(looker := threading.Thread(target=look)).start()
+while looker.is_alive():
+    descend(400)
+assert 3 in found and gc.isenabled()
+"""
+
+
+def test_a_prefetching_thread_reads_the_epoch_while_the_main_thread_returns_from_its_frames():
+    assert subprocess.run([sys.executable, "-c", RACE]).returncode == 0
