@@ -50,7 +50,16 @@ OPTIONAL: dict[str, Range] = {
     "transformers": ("4.47", "6"),
     "uvicorn": ("0.30", None),
 }
-_RANGES = {"python": PYTHON, **REQUIRED, **OPTIONAL}
+FOR_SWEEPS: dict[str, Range] = {
+    "bayesian-optimization": ("3.4", None),
+    "ConfigSpace": ("1.2.2", None),
+    "hpbandster": ("0.7.4", None),
+    "hyperopt": ("0.3", None),
+    "mlflow-skinny": ("3.19", None),
+    "wandb": ("0.32", None),
+}
+"""Searchers' and loggers' libraries. Only the lowest version of each is tested, by `make test-compat`."""
+_RANGES = {"python": PYTHON, **REQUIRED, **OPTIONAL, **FOR_SWEEPS}
 
 
 class UnsupportedVersionError(FleetError):

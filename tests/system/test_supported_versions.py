@@ -26,7 +26,7 @@ def test_the_ranges_that_are_checked_are_those_that_are_declared():
 
     extras = [each for extra in PROJECT["optional-dependencies"].values() for each in extra]
     assert ranges(PROJECT["dependencies"]) == versions.REQUIRED
-    assert ranges(extras) == versions.OPTIONAL
+    assert ranges(extras) == versions.OPTIONAL | versions.FOR_SWEEPS
     assert ranges([f"python{PROJECT['requires-python']}"]) == {"python": versions.PYTHON}
 
 

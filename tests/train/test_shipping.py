@@ -242,7 +242,7 @@ def test_a_scaling_config_chooses_the_node(cluster, options, node):
         (lambda: train.ScalingConfig(num_workers=(4, 2)), "the least, 4, is more than the most, 2"),
         (lambda: train.CheckpointConfig(num_to_keep=0), "keep"),
         (lambda: train.FailureConfig(max_failures=-2), "max_failures"),
-        (lambda: train.RunConfig(worker_runtime_env={"conda": ["x"]}), "only 'env_vars'"),
+        (lambda: train.RunConfig(worker_runtime_env={"java_jars": ["x"]}), "only 'env_vars'"),
         (lambda: train.DataParallelTrainer(lambda a, b: None), "no argument or one"),
     ],
 )

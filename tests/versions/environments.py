@@ -17,6 +17,7 @@ FOLDER = ROOT / ".versions"
 GPU_PYTHON, GPU_TORCH = "3.12", "torch==2.11.*"
 
 _TEST_TOOLS = ("hypothesis", "pandas", "playwright", "pytest", "pytest-timeout")
+EXTRAS = ("examples", "flower", "images", "lightning", "optuna", "server", "tensorboard", "transformers", "ui")
 
 
 def lowest():
@@ -66,7 +67,16 @@ def _resolve(name, python_version, *options):
     pins = FOLDER / f"{name}.txt"
     pins.unlink(missing_ok=True)  # uv would keep the versions that it chose last time.
     target = ("--python-version", python_version, "--only-binary", ":all:")
-    _uv("pip", "compile", ROOT / "pyproject.toml", "--all-extras", *target, *options, "-o", pins)
+    _uv(
+        "pip",
+        "compile",
+        ROOT / "pyproject.toml",
+        *(f"--extra={name}" for name in EXTRAS),
+        *target,
+        *options,
+        "-o",
+        pins,
+    )
     return pins
 
 

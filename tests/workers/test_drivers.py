@@ -107,7 +107,7 @@ def test_a_driver_is_refused_what_belongs_to_another_job_and_its_sweep_goes_on()
             calls += [("seek_journal", other_id, 0), ("call_ranks", token, 0, ""), ("rank_answers", token, 0, 1)]
             for call in [*calls, ("redis",), ("warn", ["no", "text"]), ("warn",)]:
                 with pytest.raises(fleet.FleetError) as refusal:
-                    backend._call(*call)
+                    backend._worker.call(*call)
                 desk.note("refusals", "may not" if "may not" in str(refusal.value) else str(refusal.value)[:37])
 
     job = tuner(lambda _: 1, callbacks=[Mistaken()]).submit()

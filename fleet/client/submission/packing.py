@@ -12,7 +12,7 @@ from fleet.client.submission.ignore_rules import Rules
 from fleet.model import limits
 from fleet.model.errors import SpecError
 from fleet.store.jobs import code
-from fleet.system import key_files, terminal
+from fleet.system import files, key_files, terminal
 from fleet.system.settings import Settings
 
 _NEVER = {".git", ".hg", ".svn", "__pycache__", ".ipynb_checkpoints", ".fleet-set-aside"}
@@ -147,6 +147,8 @@ class _Walk:
             raise self._too_much(f"{limits.CODE_FILES} files", most)
 
     def _wanted(self, entry: os.DirEntry[str], is_folder: bool) -> bool:
+        if files.PARTIAL in entry.name:  # A run that is stored here is writing it, and is about to rename it.
+            return False
         if not is_folder:
             return (entry.name.endswith(".py") or not self._source_only) and os.path.isfile(entry)
         real = os.path.realpath(entry)

@@ -70,7 +70,7 @@ def test_requirements_that_the_zip_cannot_give_are_refused(shop, archive):
         "wide0.txt": "the requirements files are over 1 MiB",
         "editable.txt": "depends on a local file",
         "login.txt": "a password",
-        "uv.lock": "uv export",
+        "uv.lock": "use --uv",
     }
     for name, cause in causes.items():
         with pytest.raises(SpecError, match=cause):
