@@ -67,16 +67,8 @@ def _resolve(name, python_version, *options):
     pins = FOLDER / f"{name}.txt"
     pins.unlink(missing_ok=True)  # uv would keep the versions that it chose last time.
     target = ("--python-version", python_version, "--only-binary", ":all:")
-    _uv(
-        "pip",
-        "compile",
-        ROOT / "pyproject.toml",
-        *(f"--extra={name}" for name in EXTRAS),
-        *target,
-        *options,
-        "-o",
-        pins,
-    )
+    extras = [f"--extra={name}" for name in EXTRAS]
+    _uv("pip", "compile", ROOT / "pyproject.toml", *extras, *target, *options, "-o", pins)
     return pins
 
 
