@@ -2,6 +2,7 @@
 
 import contextlib
 import os
+import signal
 import sys
 from pathlib import Path
 
@@ -26,6 +27,7 @@ for _name in credentials.on_request(os.environ):  # Workers would name them in e
     del os.environ[_name]
 os.environ.update(AWS, AWS_ENDPOINT_URL="http://127.0.0.1:9", AWS_CONFIG_FILE=os.devnull)
 os.environ["PATH"] = os.pathsep.join([str(Path(sys.executable).parent), str(ROOT / ".tools/bin"), os.environ["PATH"]])
+signal.signal(signal.SIGINT, signal.default_int_handler)  # Children would inherit a background shell's SIG_IGN.
 
 
 @pytest.fixture(autouse=True)

@@ -144,7 +144,7 @@ class MinIO(S3Server):
         port, user, password = free_port(), AWS["AWS_ACCESS_KEY_ID"], AWS["AWS_SECRET_ACCESS_KEY"]
         command = [
             *(program("minio"), "server", folder / "data", "--quiet", "--certs-dir", folder / "certs"),
-            *("--address", f"127.0.0.1:{port}"),
+            *("--address", f"127.0.0.1:{port}", "--console-address", f"127.0.0.1:{free_port()}"),
         ]
         super().__init__(
             command, folder, "127.0.0.1", port, HOME=str(folder), MINIO_ROOT_USER=user, MINIO_ROOT_PASSWORD=password,
