@@ -34,6 +34,9 @@ def _site(tmp_path_factory):
             _install(guest)
             site = Site(guest)
             site.sign_in()
+            # Emulated, a worker's first TLS connection can outlast its 3 s, and systemd then starts the worker again.
+            site.wait_until_ready("worker")
+            guest.run("systemctl reset-failed fleet-worker")
         except AssertionError:
             print(guest.output("journalctl -n 150 -u 'fleet-*'"))
             raise

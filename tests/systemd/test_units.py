@@ -48,7 +48,7 @@ def jobs_processes(site):
     return set(site.guest.run("pgrep -u fleet-job", check=False).stdout.split())
 
 
-def test_every_unit_starts_once_and_answers(site):
+def test_every_unit_starts_and_answers(site):
     site.wait_until_ready(*SERVICES)
     for service in (*SERVICES, "redis"):
         assert (site.unit(service, "ActiveState"), site.unit(service, "UnitFileState")) == ("active", "enabled")
