@@ -31,10 +31,7 @@ def _run(program: dict[str, Any]) -> int:
     try:
         interpreter.run(program)
     except SystemExit as stop:
-        if stop.code is None or isinstance(stop.code, int):
-            return stop.code or 0
-        print(stop.code, file=sys.stderr)
-        return 1
+        return forks.exit_code(stop)
     except BaseException as error:
         ours, frames = tuple(os.path.join(processes.INSTALL_ROOT, f"{n}/") for n in _OUR_PACKAGES), error.__traceback__
         while frames and frames.tb_frame.f_code.co_filename.startswith(ours):

@@ -82,6 +82,14 @@ def keep_groups() -> None:
     c10d._new_process_group_helper = create_and_keep
 
 
+def exit_code(stop: SystemExit) -> int:
+    """As the interpreter does, this prints a value that is not a number."""
+    if stop.code is None or isinstance(stop.code, int):
+        return stop.code or 0
+    print(stop.code, file=sys.stderr)
+    return 1
+
+
 def end(code: int, announce: Callable[[], None] = lambda: None) -> NoReturn:
     """Do what the interpreter does at exit, except for running torch's destructors."""
     try:

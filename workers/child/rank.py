@@ -73,10 +73,7 @@ def _run(request: dict[str, Any]) -> int:
         else:
             interpreter.run(request)
     except SystemExit as stop:
-        if stop.code is None or isinstance(stop.code, int):
-            return stop.code or 0
-        print(stop.code, file=sys.stderr)
-        return 1
+        return forks.exit_code(stop)
     except BaseException as error:
         _report(worker, error, "setup" if isinstance(error, ExperimentError) else "process")
         return 1
