@@ -145,16 +145,17 @@ def descend(depth, epoch=3):
     return depth and descend(depth - 1)
 
 def look():
-    for _ in range(200):
-        found.add(activity.script_epoch())
+    while len(found) < 200:  # Until the main thread first descends, there is no epoch to find.
+        if (epoch := activity.script_epoch()) is not None:
+            found.append(epoch)
 
-found = set()
+found = []
 gc.callbacks.append(lambda *_: time.sleep(0))  # As a finalizer that closes a file would, it lets other threads run.
 gc.set_threshold(1)
 (looker := threading.Thread(target=look)).start()
 while looker.is_alive():
     descend(400)
-assert 3 in found and gc.isenabled()
+assert found == [3] * 200 and gc.isenabled()
 """
 
 
