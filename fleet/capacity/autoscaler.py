@@ -8,9 +8,8 @@ import contextlib
 import signal
 import threading
 import time
-from collections.abc import Callable, Iterator
-from concurrent.futures import ThreadPoolExecutor
-from dataclasses import replace
+from collections.abc import Iterator
+from dataclasses import dataclass, replace
 from typing import Any
 
 import structlog
@@ -18,9 +17,11 @@ from redis import RedisError
 
 from fleet.capacity.config import Config, PoolConfig
 from fleet.capacity.ledger import Ledger
+from fleet.capacity.lessons import Lessons
 from fleet.capacity.observer import Observer
 from fleet.capacity.providers.base import Provider, ProviderError, RefusedError
-from fleet.capacity.scaler import AT_ONCE, CORDON, Actions, FleetView, Listing, Scaler
+from fleet.capacity.requests import Requests
+from fleet.capacity.scaler import CORDON, Actions, Failure, FleetView, Listing, Scaler
 from fleet.model import codec, events
 from fleet.model.errors import FleetError, UnavailableError
 from fleet.model.nodes import Closure
@@ -44,6 +45,17 @@ _REST_PER_READ = 5
 
 class _LeaseLostError(Exception):
     pass
+
+
+@dataclass
+class _Term:
+    """What an autoscaler has for as long as it leads a pool."""
+
+    lease: autoscaling.Lease
+    ledger: Ledger
+    scaler: Scaler
+    starts: Requests
+    stops: Requests
 
 
 def serve(settings: Settings, config: Config) -> None:
@@ -78,16 +90,16 @@ def _open(settings: Settings, config: Config, *, acts: bool) -> list["_Pool"]:
     if (url := resolve_url(settings.storage, published.get("storage"))) is None:
         raise UnavailableError(f"no coordinator has run on the Redis at {address} yet; start `fleet coordinator` first")
     return [
-        _Pool(name, pool, config.interval, _provider(settings, name, pool), redis, open_storage(url))
+        _Pool(name, pool, config.interval, _provider(settings, name, pool, redis), redis, open_storage(url))
         for name, pool in config.pools.items()
     ]
 
 
-def _provider(settings: Settings, pool: str, config: PoolConfig) -> Provider:
+def _provider(settings: Settings, pool: str, config: PoolConfig, redis: Any) -> Provider:
     if config.commands:
         from fleet.capacity.providers.commands import Commands
 
-        return Commands(pool, config.commands)
+        return Commands(pool, config.commands, lambda name: bool(redis.hexists(keys.NODES, name)))
     if config.slurm:
         from fleet.capacity.providers.slurm import Slurm
 
@@ -105,6 +117,7 @@ class _Pool:
         self.name, self._config, self._interval_s = name, config, interval_s
         self._provider, self._redis, self._storage = provider, redis, storage
         self._observer, self._log = Observer(redis, name), log.bind(pool=name)
+        self._lessons = Lessons(config.node.info(name))
         self._listing: Listing = {}
         self._listed_at: float | None = None
         self._said = ""
@@ -129,7 +142,7 @@ class _Pool:
 
     def rehearse(self) -> Iterator[str]:
         ledger = Ledger(self._storage, self.name)
-        scaler = Scaler(self.name, self._config, ledger.load())
+        scaler = Scaler(self.name, self._config, ledger.load(), self._lessons)
         listed = self._list(ledger)
         if (view := self._observer.read({*scaler.names, *listed})) is None:
             raise UnavailableError("no coordinator is running, and without one the autoscaler does nothing")
@@ -140,6 +153,8 @@ class _Pool:
             yield f"  would start {starts}, for {', '.join(capacity.awaited[:10]) or 'min_nodes'}"
         for name in dict.fromkeys([*actions.cordon, *actions.stop]):
             yield f"  would stop {name} once it is empty"
+        for name in actions.empty:
+            yield f"  would move the jobs of {name} to other nodes at their next checkpoints, and then stop it"
         for name in (name for name in scaler.spare if name not in actions.stop):
             yield f"  would stop {name} if no job needed it for {config.idle_timeout:g} s"
         if capacity.unfit:
@@ -149,17 +164,23 @@ class _Pool:
         """Any error ends the term, since the next one begins from what storage has."""
         ledger = Ledger(self._storage, self.name)
         ledger.ensure_mark()
-        scaler, self._listed_at = Scaler(self.name, self._config, ledger.load()), None
+        scaler, self._listed_at = Scaler(self.name, self._config, ledger.load(), self._lessons), None
         policies.add_pool(self._redis, self._storage, self.name)
         self._publish(scaler)
         self._say("leading")
-        while not stopping.is_set():
-            _require(lease)
-            began = time.thread_time()
-            self._step(lease, ledger, scaler)
-            stopping.wait(max(self._interval_s, _REST_PER_READ * (time.thread_time() - began)))
+        term = _Term(lease, ledger, scaler, Requests(self._start), Requests(self._provider.stop))
+        with contextlib.closing(term.starts), contextlib.closing(term.stops):
+            while not stopping.is_set():
+                _require(lease)
+                began = time.thread_time()
+                self._step(term)
+                stopping.wait(max(self._interval_s, _REST_PER_READ * (time.thread_time() - began)))
+            term.starts.wait()  # Otherwise the next autoscaler would wait for machines that have been refused.
+            self._take_answers(term)
 
-    def _step(self, lease: autoscaling.Lease, ledger: Ledger, scaler: Scaler) -> None:
+    def _step(self, term: _Term) -> None:
+        ledger, scaler = term.ledger, term.scaler
+        self._take_answers(term)
         try:
             view = self._look(ledger, scaler)
             problem = "" if view else "no coordinator is running"
@@ -172,10 +193,10 @@ class _Pool:
             return
         actions = scaler.decide(view, _with_nodes(self._listing, view, ledger), ledger.new_names())
         ledger.store(actions.store)
-        _require(lease)
+        _require(term.lease)
         self._publish(scaler)
-        self._act(actions, view, ledger, scaler)
-        self._say(scaler.problem)
+        self._act(actions, view, term)
+        self._say(scaler.capacity.problem)
 
     def _look(self, ledger: Ledger, scaler: Scaler) -> FleetView | None:
         """The fleet is read last, since a provider may be slow and the decision should rest on the present."""
@@ -193,41 +214,43 @@ class _Pool:
     def _list(self, ledger: Ledger) -> Listing:
         return {name: state for name, state in self._provider.machines().items() if ledger.owns(name)}
 
-    def _act(self, actions: Actions, view: FleetView, ledger: Ledger, scaler: Scaler) -> None:
+    def _act(self, actions: Actions, view: FleetView, term: _Term) -> None:
         # A drain would be dropped for a machine that has not joined. This closes it in case it still does.
         cordon = Closure("drained", CORDON, view.now + _NEVER_S)
         changes: list[node_closures.Change] = [
             *map(events.Undrained, actions.uncordon),
             *(events.ClosureFound(name, cordon) for name in actions.cordon),
+            *(events.ClosureFound(name, replace(cordon, moves_from=view.now)) for name in actions.empty),
             *(events.NodeForgotten(name) for name in actions.forget),
         ]
         in_parallel(self._tell_coordinator, changes)
         for name, why in actions.cordon.items():
             self._log.info(f"closing a node, since {why}", node=name)
-        if actions.start:  # First, since no job should wait for a slow `stop`, and the lease has just been checked.
-            self._start(actions.start, view.now, ledger, scaler)
-        to_stop = self._observer.safe_to_stop(actions.stop) if actions.stop else []
-        for name, error in _ask_each(self._provider.stop, to_stop).items():
-            self._log.info(f"could not stop a node: {error}" if error else "stopping a node", node=name)
-        _ask_each(self._provider.clean_up, actions.forget)
-        ledger.delete(actions.forget)
+        for name in actions.empty:
+            self._log.info("emptying a node, since its jobs fit on others", node=name)
+        term.starts.make(actions.start)
+        term.stops.make(self._observer.safe_to_stop(actions.stop) if actions.stop else [])
+        term.ledger.delete(actions.forget)
         for name in actions.forget:
+            self._provider.clean_up(name)
             self._log.info("a node has gone", node=name)
 
     def _tell_coordinator(self, event: node_closures.Change) -> None:
         closure = event.closure if isinstance(event, events.ClosureFound) else None
         node_closures.change(self._redis, lambda: self._storage, event, closure)
 
-    def _start(self, names: list[str], now: float, ledger: Ledger, scaler: Scaler) -> None:
-        shape, began = self._config.node, time.monotonic()
-        errors = _ask_each(lambda name: self._provider.start(name, shape.worker_options(self.name, name)), names)
-        started = [name for name, error in errors.items() if error is None]
-        refused = [name for name, error in errors.items() if isinstance(error, RefusedError)]
-        for name in started:
-            self._log.info("starting a node", node=name)
-        problem = next((str(error) for error in errors.values() if error), "")
-        ledger.store(scaler.record_starts(started, refused, problem, now + time.monotonic() - began))
-        ledger.delete(refused)
+    def _start(self, name: str) -> None:
+        self._log.info("starting a node", node=name)
+        self._provider.start(name, self._config.node.worker_options(self.name, name))
+
+    def _take_answers(self, term: _Term) -> None:
+        for name, error in term.stops.answers().items():
+            self._log.info(f"could not stop a node: {error}" if error else "stopping a node", node=name)
+        if errors := term.starts.answers():
+            answers = {name: _failure(error) for name, error in errors.items()}
+            actions = term.scaler.record_answers(answers, self._observer.now())
+            term.ledger.store(actions.store)
+            term.ledger.delete(actions.forget)
 
     def _publish(self, scaler: Scaler, problem: str = "") -> None:
         capacity = replace(scaler.capacity, problem=problem, retry_at=0.0) if problem else scaler.capacity
@@ -246,16 +269,8 @@ def _with_nodes(listed: Listing, view: FleetView, ledger: Ledger) -> Listing:
     return {**dict.fromkeys(ready, "running"), **listed}
 
 
-def _ask_each(request: Callable[[str], None], names: list[str]) -> dict[str, ProviderError | None]:
-    def ask(name: str) -> ProviderError | None:
-        try:
-            request(name)
-        except ProviderError as error:
-            return error
-        return None
-
-    with ThreadPoolExecutor(AT_ONCE) as threads:
-        return dict(zip(names, threads.map(ask, names), strict=True))
+def _failure(error: ProviderError | None) -> Failure | None:
+    return None if error is None else Failure(str(error), is_certain=isinstance(error, RefusedError))
 
 
 def _require(lease: autoscaling.Lease) -> None:

@@ -1,15 +1,18 @@
 """The autoscaler's file. docs/autoscaling.md describes each key."""
 
+import re
 from typing import Annotated, Literal, Self
 
 from pydantic import ByteSize, Field, field_validator, model_validator
 
-from fleet.model import features, resources
+from fleet.model import features, limits, resources
 from fleet.model.fields import Amount, Model, Seconds, Text, Whole
 from fleet.model.mounts import parse_roots
 from fleet.model.nodes import PROGRAMS, NodeInfo
 
 MOST_NODES = 10_000
+ENDING = r"-([0-9a-f]{6})-[0-9a-f]{8}"
+"""What follows the pool's name in a machine's. The group is the fleet's mark."""
 
 Count = Annotated[Whole, Field(ge=0, le=MOST_NODES)]
 Words = Annotated[Text, Field(min_length=1)]
@@ -35,6 +38,13 @@ class NodeShape(Model):
     @classmethod
     def _folders(cls, value: str) -> str:
         parse_roots(value)
+        return value
+
+    @field_validator("memory")
+    @classmethod
+    def _with_a_unit(cls, value: ByteSize | None) -> ByteSize | None:
+        if value is not None and value < limits.MIB:
+            raise ValueError(f"{int(value)} bytes is too little for a node; give a unit, as in 64GiB")
         return value
 
     @field_validator("resources")
@@ -70,6 +80,15 @@ class CommandsConfig(Model):
     list: Words
     stop: Words
 
+    @field_validator("start")
+    @classmethod
+    def _passes_options(cls, value: str) -> str:
+        if not re.search(r"\$\{?[@*1]", value):
+            raise ValueError(
+                'should give the options in "$@" to `fleet worker`, or its node is not known as the pool\'s'
+            )
+        return value
+
 
 class SlurmConfig(Model):
     options: list[Words] = []
@@ -95,6 +114,8 @@ class PoolConfig(Model):
     idle_timeout: Seconds = 30
     join_timeout: Seconds = 900
     lost_timeout: Seconds = 120
+    appear_timeout: Seconds = 120
+    consolidate: bool = False
     commands: CommandsConfig | None = None
     slurm: SlurmConfig | None = None
     ec2: Ec2Config | None = None

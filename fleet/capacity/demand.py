@@ -34,6 +34,8 @@ class Need:
     """The jobs that would not fit even if every spare had joined and nothing were running."""
     blocked: str | None = None
     """The first job in line that fits only once running jobs end."""
+    has_room_for_a_waiter: bool = False
+    """A waiting job would fit, though perhaps only on a node that the autoscaler has closed."""
 
 
 def estimate(state: State, pool: str, spares: Spares, now: float) -> Need:
@@ -88,6 +90,7 @@ class _Rehearsal:
                 goes_on = bool(group.timed) and group.timed[0][0] <= self._backfill_s
             elif goes_on := self._place(entry.job.id, entry.demand):
                 self._charge(group)
+                self._need.has_room_for_a_waiter |= group.stage != CLAIMING
             elif (extra := self._spares_for(entry.demand, self._offers_if_empty(entry.demand))) is None:
                 self._need.unplaceable.append(group)
             elif self._need.blocked is None:

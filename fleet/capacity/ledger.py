@@ -5,15 +5,13 @@ import os
 import re
 from collections.abc import Iterator
 
+from fleet.capacity.config import ENDING
 from fleet.capacity.scaler import MachineRecord
 from fleet.model import codec, layout
 from fleet.model.errors import MissingObjectError
 from fleet.store import documents
 from fleet.store.objects.storage import Storage
 from fleet.store.objects.transfers import in_parallel
-
-ENDING = r"-([0-9a-f]{6})-[0-9a-f]{8}"
-"""What follows the pool's name in a machine's. The group is the mark."""
 
 
 class Ledger:

@@ -44,6 +44,11 @@ class Observer:
         closures = {name: closure for name, closure in found.items() if closure}
         return FleetView(state, self._busy(state), closures, seconds + microseconds / 1e6)
 
+    def now(self) -> float:
+        """By Redis's clock, as in a view."""
+        seconds, microseconds = self._redis.time()
+        return float(seconds + microseconds / 1e6)
+
     def safe_to_stop(self, names: list[str]) -> list[str]:
         """Those that are still closed and empty once the coordinator has acted on all that it has been sent so far.
 

@@ -5,14 +5,16 @@ A machine is stopped in two steps, because the coordinator may place a job on it
 empty. If a job got there first, it is opened again.
 """
 
+import math
+import re
 from collections.abc import Collection, Iterator, Mapping
 from dataclasses import dataclass, field, replace
 from itertools import islice
 from typing import Literal
 
-from fleet.capacity import demand
-from fleet.capacity.config import PoolConfig
-from fleet.model import resources
+from fleet.capacity import consolidation, demand
+from fleet.capacity.config import ENDING, PoolConfig
+from fleet.capacity.lessons import Lessons
 from fleet.model.nodes import Closure, Node, NodeInfo
 from fleet.model.pool_capacity import PoolCapacity
 from fleet.model.state import State
@@ -24,7 +26,7 @@ START_S = 300.0
 """The longest that a provider may take to answer a request."""
 
 AT_ONCE = 32
-"""The most machines that one decision starts. They are requested in parallel, so all are answered within `START_S`."""
+"""The most requests for machines that may await an answer."""
 
 
 @dataclass(frozen=True)
@@ -34,17 +36,23 @@ class Stuck:
     why: str
 
 
+@dataclass(frozen=True)
+class Failure:
+    """A request for a machine has failed."""
+
+    why: str
+    is_certain: bool
+    """It has left no machine behind. Otherwise one is counted until it has had time to appear."""
+
+
 Listing = Mapping[str, Literal["pending", "running"] | Stuck]
 """A provider's machines, by name. A pending one waits in the provider's own queue."""
 
-_APPEAR_S = 120.0
-"""How long a provider's list may lack a machine that it has started."""
 _RETURN_S = 30.0
 """A node that is no longer listed is expected back for this long, as after a restart of its worker or of Redis."""
 _STUCK_S = 60.0
 """A provider's first word on a request may be provisional."""
 _REPEAT_S = 30.0
-_LESSON_S = 3600.0
 _UNFIT_SHOWN = 1000
 _NEW = "+"
 """With a number, this stands for a machine that could be started. No node has such a name."""
@@ -79,6 +87,8 @@ class Actions:
     uncordon: list[str] = field(default_factory=list)
     cordon: dict[str, str] = field(default_factory=dict)
     """With the reason for each."""
+    empty: list[str] = field(default_factory=list)
+    """These are cordoned too, and their jobs move at their next checkpoints."""
     start: list[str] = field(default_factory=list)
     stop: list[str] = field(default_factory=list)
     forget: list[str] = field(default_factory=list)
@@ -93,28 +103,28 @@ class _Machine:
     appears_by: float = 0.0
     unusable_since: float | None = None
     spare_since: float | None = None
+    awaits_answer: bool = False
+    is_doubtful: bool = False
+    """The request for it has failed."""
     has_failed: bool = False
     was_leaving: bool = False
     last_request: tuple[str, float] = ("", 0.0)
 
 
 class Scaler:
-    def __init__(self, pool: str, config: PoolConfig, records: list[MachineRecord]) -> None:
-        self._pool, self._config, self._declared = pool, config, config.node.info(pool)
+    def __init__(self, pool: str, config: PoolConfig, records: list[MachineRecord], lessons: Lessons) -> None:
+        self._pool, self._config, self._lessons = pool, config, lessons
         self._machines = {
-            record.name: _Machine(record, record.phase in ("joined", "stopping"), _appears_by(record))
+            record.name: _Machine(record, record.phase in ("joined", "stopping"), self._appears_by(record))
             for record in sorted(records, key=lambda record: (record.requested_at, record.name))
         }
-        self._learned = self._declared, 0.0
-        """What the last node to join really offered, and until when that is believed."""
-        self._missing: dict[str, tuple[list[str], float]] = {}
-        """The paths that each node has found missing as it tried jobs, and until when that holds for new nodes."""
         self._refusals = self._failed_joins = 0
         self._failed_at = self._retry_at = 0.0
+        self._refused_at = -math.inf
         self._short_since: float | None = None
         """Since when the pool has been unable to get the nodes that it needs."""
-        self.problem = ""
-        self.capacity = PoolCapacity(self._declared, config.max_nodes)
+        self._problem = self._why_not_stopped = ""
+        self.capacity = PoolCapacity(config.node.info(pool), config.max_nodes)
         """As of the last decision."""
         self.spare: list[str] = []
         """The machines that no job needed at the last decision."""
@@ -131,7 +141,7 @@ class Scaler:
         That is not known after a request has failed, since it may have left a machine behind.
         """
         are_ready = all(_is_ready(view, name) and name not in view.closures for name in self._machines)
-        return are_ready and not self.problem
+        return are_ready and not self._problem
 
     def lose_sight(self) -> None:
         """The fleet cannot be seen, or has no coordinator. That time must not count against any machine."""
@@ -139,7 +149,7 @@ class Scaler:
             machine.unusable_since = machine.spare_since = None
 
     def decide(self, view: FleetView, listed: Listing, new_names: Iterator[str]) -> Actions:
-        actions, now = Actions(), view.now
+        actions, now, self._why_not_stopped = Actions(), view.now, ""
         for name in listed:  # One with no record has appeared late, or its record has been lost.
             self._machines.setdefault(name, _Machine(MachineRecord(name, now, "started")))
         for machine in list(self._machines.values()):
@@ -150,14 +160,20 @@ class Scaler:
         coming = [name for name in self._machines if name not in joined and self._is_coming(view, name)]
         coming.sort(key=lambda name: listed.get(name) != "running")
         kept = dict.fromkeys([*usable, *coming][: self._config.max_nodes])
-        template = self._template(now)
+        template = self._lessons.new_node(self._machines, now)
         spares = self._spares(view, kept, template)
-        need = demand.estimate(self._in_use(view, kept), self._pool, spares, now)
+        in_use = self._lessons.without_ruled_out(self._in_use(view, kept))
+        need = demand.estimate(in_use, self._pool, spares, now)
         needed = need.spares | view.busy.intersection(kept)
         needed.update([name for name in spares if name not in needed][: max(0, self._config.min_nodes - len(needed))])
         self.spare = [name for name in kept if name not in needed]
+        emptied = self._to_empty(view, in_use, need, len(needed))
         for name, machine in self._machines.items():
-            if name in kept:
+            if name in emptied:
+                machine.spare_since = None
+                if not _is_emptying(view, name) and _is_due(machine, "empty", now):
+                    actions.empty.append(name)
+            elif name in kept:
                 self._keep_or_retire(machine, view, actions, is_needed=name in needed)
             elif why := self._why_retired(machine, view, is_surplus=name in joined or name in coming):
                 self._retire(machine, view, actions, why)
@@ -165,42 +181,58 @@ class Scaler:
         self._start(wanted, now, new_names, actions, any_coming=bool(coming))
         self.postponed = wanted - len(actions.start)
         unfit = (each for each in need.unplaceable if not demand.fits_on(each.demand, template, self._config.max_nodes))
+        self._lessons.rule_out(job_id for group in unfit for _, job_id in group.jobs)
         self.capacity = PoolCapacity(
             template,
             self._config.max_nodes,
             nodes=len(self._machines),
             starting=len(coming) + len(actions.start),
             awaited=[job_id for job_id, names in need.users.items() if not names <= joined],
-            unfit=list(islice((job_id for group in unfit for _, job_id in group.jobs), _UNFIT_SHOWN)),
+            unfit=list(islice(self._lessons.ruled_out, _UNFIT_SHOWN)),
             blocked=need.blocked,
-            problem=self.problem or self._why_full(kept),
+            problem=self._why_not_stopped or self._problem or self._why_full(kept),
             retry_at=self._retry_at,
         )
         return actions
 
-    def record_starts(self, started: list[str], refused: list[str], problem: str, now: float) -> list[MachineRecord]:
-        """Take the provider's answers, and return the records to store.
+    def record_answers(self, answers: Mapping[str, Failure | None], now: float) -> Actions:
+        """Take the provider's answers to requests for machines. Those that were made together count as one failure."""
+        actions, has_recovered = Actions(), False
+        for name, failure in answers.items():
+            machine = self._machines[name]
+            machine.awaits_answer, machine.appears_by = False, now + self._config.appear_timeout
+            is_news = machine.record.requested_at > self._refused_at
+            if failure is None:
+                if machine.record.phase == "requested":
+                    _advance(machine, "started", actions)
+                has_recovered |= is_news
+                continue
+            machine.is_doubtful = True
+            if failure.is_certain and not machine.is_seen:
+                del self._machines[name]
+                actions.forget.append(name)
+            if is_news:
+                self._refusals, self._refused_at = self._refusals + 1, now
+                self._back_off(f"the provider has not started every node: {failure.why}", now, 10, 600, self._refusals)
+        if has_recovered and not (any(answers.values()) or self._unanswered):
+            self._refusals, self._problem = 0, self._problem if self._failed_joins else ""
+        return actions
 
-        A machine that is in neither list may exist, and so is counted until it has had time to appear.
-        """
-        actions = Actions()
-        for machine in map(self._machines.__getitem__, started):
-            machine.appears_by = now + _APPEAR_S
-            _advance(machine, "started", actions)
-        for name in refused:
-            del self._machines[name]
-        self._refusals = self._refusals + 1 if problem else 0
-        if problem:
-            self._back_off(f"the provider has not started every node: {problem}", now, 10, 600, self._refusals)
-        elif not self._failed_joins:
-            self.problem = ""
-        return actions.store
+    @property
+    def _unanswered(self) -> int:
+        return sum(machine.awaits_answer for machine in self._machines.values())
 
-    def _template(self, now: float) -> NodeInfo:
-        """What a new node is expected to offer."""
-        self._missing = {name: each for name, each in self._missing.items() if now < each[1] or name in self._machines}
-        paths = {path for found, until in self._missing.values() if now < until for path in found}
-        return replace(self._learned[0] if now < self._learned[1] else self._declared, missing_paths=sorted(paths))
+    def _to_empty(self, view: FleetView, in_use: State, need: demand.Need, needed: int) -> list[str]:
+        """While jobs wait for room, none is to be made scarcer."""
+        if not self._config.consolidate or need.spares or need.blocked or need.has_room_for_a_waiter:
+            return []
+        ours = [name for name in self._machines if name in in_use.nodes]
+        begun = {name for name in ours if _is_emptying(view, name)}
+        chosen = consolidation.nodes_to_empty(in_use, self._pool, ours, begun, view.now)
+        return chosen[: max(0, needed - self._config.min_nodes)]
+
+    def _appears_by(self, record: MachineRecord) -> float:
+        return record.requested_at + START_S + self._config.appear_timeout
 
     def _why_full(self, kept: Collection[str]) -> str:
         leaving = next((name for name in self._machines if name not in kept), None)
@@ -213,6 +245,8 @@ class Scaler:
         is_ready, is_new = _is_ready(view, name), phase in ("requested", "started")
         if is_ready or name in listed:
             machine.is_seen = True
+        elif machine.awaits_answer:  # The provider may be trying another place.
+            machine.is_seen = False
         elif machine.is_seen or phase == "stopping":
             if is_new:
                 self._fail_join(machine, f"{name} ended before it had joined", now)
@@ -220,6 +254,7 @@ class Scaler:
             actions.forget.append(name)
             return
         elif now >= machine.appears_by:  # It is stopped before it is forgotten, in case the list is at fault.
+            machine.has_failed |= machine.is_doubtful  # That failure has been counted.
             self._fail_join(machine, f"{name} has not joined, and the provider has never listed it", now)
         if phase == "stopping" and is_ready and name not in view.closures:
             _advance(machine, "joined", actions)  # Its cordon has been lifted, so it is no longer safe to stop.
@@ -227,12 +262,11 @@ class Scaler:
             machine.was_leaving = view.state.nodes[name].info.leaving
         if self._is_usable(view, name):
             machine.unusable_since, machine.has_failed = None, False
-            if (paths := view.state.nodes[name].info.missing_paths) != self._missing.get(name, ([], 0))[0]:
-                self._missing[name] = list(paths), now + _LESSON_S
+            self._lessons.note_paths(view.state.nodes[name].info, now)
             if is_new:
                 _advance(machine, "joined", actions)
-                self._failed_joins, self.problem = 0, self.problem if self._refusals else ""
-                self._learned = _lesser(self._declared, view.state.nodes[name].info), now + _LESSON_S
+                self._failed_joins, self._problem = 0, self._problem if self._refusals else ""
+                self._lessons.note_join(view.state.nodes[name].info, now)
         elif listed.get(name) == "pending" and not is_ready:
             machine.unusable_since = None
         elif machine.unusable_since is None:
@@ -251,7 +285,7 @@ class Scaler:
         machine.has_failed = True
 
     def _back_off(self, problem: str, now: float, first_s: float, longest_s: float, failures: int) -> None:
-        self.problem, self._short_since = problem, now if self._short_since is None else self._short_since
+        self._problem, self._short_since = problem, now if self._short_since is None else self._short_since
         self._retry_at = max(self._retry_at, now + min(longest_s, first_s * 2 ** min(failures - 1, 20)))
 
     def _is_usable(self, view: FleetView, name: str) -> bool:
@@ -310,28 +344,38 @@ class Scaler:
         return ""
 
     def _retire(self, machine: _Machine, view: FleetView, actions: Actions, why: str) -> None:
-        name, has_had_time = machine.record.name, machine.is_seen or view.now >= machine.appears_by
+        name = machine.record.name
+        has_had_time = not machine.awaits_answer and (machine.is_seen or view.now >= machine.appears_by)
         if name not in view.closures:
             if _is_due(machine, "cordon", view.now):
                 actions.cordon[name] = why
+        elif alias := self._possible_alias(machine, view):
+            self._why_not_stopped = (
+                f"{name} has not joined, and is not stopped while the node {alias} has work, since that may be the "
+                'same machine under another name; the start command must give all of "$@" to `fleet worker`'
+            )
         elif name not in view.busy and has_had_time and _is_due(machine, "stop", view.now):
             _advance(machine, "stopping", actions)
             actions.stop.append(name)
+
+    def _possible_alias(self, machine: _Machine, view: FleetView) -> str | None:
+        """The operator's own command may have dropped the worker's options. The other providers write those."""
+        if not (self._config.commands and machine.is_seen and machine.record.phase in ("requested", "started")):
+            return None
+        newer = (name for name in sorted(view.busy) if view.state.nodes[name].since >= machine.record.requested_at)
+        return next((name for name in newer if name not in self._machines and not re.search(ENDING + "$", name)), None)
 
     def _start(self, wanted: int, now: float, new_names: Iterator[str], actions: Actions, *, any_coming: bool) -> None:
         if now < self._retry_at:
             return
         if not (wanted or any_coming):
-            self._refusals, self._short_since, self.problem = 0, None, ""
-        for name in islice(new_names, max(0, min(wanted, self._config.max_nodes - len(self._machines), AT_ONCE))):
+            self._refusals, self._short_since, self._problem = 0, None, ""
+        room = min(self._config.max_nodes - len(self._machines), AT_ONCE - self._unanswered)
+        for name in islice(new_names, max(0, min(wanted, room))):
             record = MachineRecord(name, now)
-            self._machines[name] = _Machine(record, appears_by=_appears_by(record))
+            self._machines[name] = _Machine(record, awaits_answer=True)
             actions.store.append(record)
             actions.start.append(name)
-
-
-def _appears_by(record: MachineRecord) -> float:
-    return record.requested_at + START_S + _APPEAR_S
 
 
 def _advance(machine: _Machine, phase: Literal["started", "joined", "stopping"], actions: Actions) -> None:
@@ -357,19 +401,9 @@ def _is_ready(view: FleetView, name: str) -> bool:
     return name in view.state.nodes and view.state.nodes[name].state == "ready"
 
 
+def _is_emptying(view: FleetView, name: str) -> bool:
+    return name in view.closures and view.closures[name].moves_from is not None
+
+
 def _uncordoned(node: Node) -> Node:
     return replace(node, closure=None) if node.closure and node.closure.reason == CORDON else node
-
-
-def _lesser(declared: NodeInfo, real: NodeInfo) -> NodeInfo:
-    """What a node has of what was declared. Otherwise nodes would be started again and again for a job in vain."""
-    amounts = {name: min(amount, real.resources.get(name, 0)) for name, amount in declared.resources.items()}
-    return replace(
-        declared,
-        resources=resources.add({}, amounts),
-        gpus=declared.gpus[: len(real.gpus)],
-        labels=dict(declared.labels.items() & real.labels.items()),
-        features=[name for name in declared.features if name in real.features],
-        lacks=sorted({*declared.lacks, *real.lacks}),
-        mount_roots=real.mount_roots if declared.mount_roots else {},
-    )

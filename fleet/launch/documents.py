@@ -106,7 +106,7 @@ class Document:
             raise SpecError(f"{self.where(keys)}{error}") from None
 
 
-def load(path: Path) -> Document:
+def load(path: Path, example: str = "command: [python, train.py]") -> Document:
     try:
         with path.open("rb") as file:
             data = file.read(limits.SPEC_BYTES + 1)
@@ -128,7 +128,7 @@ def load(path: Path) -> Document:
     except (ValueError, yaml.YAMLError) as error:
         raise SpecError(f"{path}: {' '.join(str(error).split())}") from None
     if not isinstance(fields, dict):
-        raise SpecError(f"{path} should hold keys and values, such as `command: [python, train.py]`")
+        raise SpecError(f"{path} should hold keys and values, such as `{example}`")
     return Document(fields, path, lines)
 
 

@@ -66,6 +66,8 @@ class Closure:
     reason: str
     deadline: float | None = None
     """When a drain moves all of the node's jobs. With no deadline, the preemptible jobs are moved at once."""
+    moves_from: float | None = None
+    """Before the deadline, a preemptible job is moved just after the first checkpoint that it saves after this time."""
 
 
 @dataclass(slots=True)

@@ -7,7 +7,8 @@ import random
 from dataclasses import dataclass, field, replace
 
 from fleet.capacity.config import Config, PoolConfig
-from fleet.capacity.scaler import CORDON, FleetView, Scaler
+from fleet.capacity.lessons import Lessons
+from fleet.capacity.scaler import CORDON, Failure, FleetView, Scaler
 from fleet.core import decide
 from fleet.model import commands, events
 from fleet.model.jobs import Job
@@ -17,6 +18,12 @@ from fleet.model.state import State
 
 INTERVAL_S = Config.model_fields["interval"].default
 NODE = {"cpus": 64, "gpus": 8}
+STOP_S, RESUME_S = 30, 20
+"""How long a job takes to stop, and to get back to work from a checkpoint. It does no useful work meanwhile."""
+
+
+def new_scaler(config, records=()):
+    return Scaler("default", config, list(records), Lessons(config.node.info("default")))
 
 
 @dataclass
@@ -27,6 +34,7 @@ class Faults:
     """The autoscaler dies between storing its records and acting, or between acting and storing the answers."""
     refusal: float = 0.0
     lost_answer: float = 0.0
+    """A request fails, and has made a machine all the same."""
     dud: float = 0.0
     """A machine that never joins."""
     list_lag_s: float = 0.0
@@ -43,33 +51,37 @@ class Machine:
 class Run:
     job: Job
     run_s: float
+    saves_every_s: float | None = None
+    saved_s: float = 0.0
+    """How much of its work its newest checkpoint has."""
     starts: list[float] = field(default_factory=list)
 
 
 class World:
     def __init__(self, boot_s=120.0, faults=None, seed=0, **pool):
-        providers = {"commands": {"start": "-", "list": "-", "stop": "-"}}
+        providers = {"commands": {"start": "$@", "list": "-", "stop": "-"}}
         self.config = PoolConfig.model_validate({"max_nodes": 8, "node": NODE, **providers, **pool})
         self.boot_s, self.faults, self.chance = boot_s, faults or Faults(), random.Random(seed)
         self.state, self.now = State(), 0.0
         self.machines, self.ledger, self.runs = {}, {}, {}
         self.stock = math.inf
         """How many machines the provider can have running."""
+        self.refusals_are_certain = True
         self.announced = self.config.node.info("default")
         self.requests = []
         """When the provider was asked for a machine."""
         self.before_cordon = lambda: None
-        self.scaler = Scaler("default", self.config, [])
+        self.scaler = new_scaler(self.config)
         self._names = (f"node{number:05d}" for number in itertools.count())
         self._agenda, self._serial = [], itertools.count()
         self._orders, self._closures = {}, {}
 
-    def submit(self, run_s=3600.0, at=None, **fields):
+    def submit(self, run_s=3600.0, at=None, saves_every_s=None, **fields):
         """Each rank takes one GPU, unless `fields` say otherwise."""
         job_id, at = f"job{len(self.runs)}", self.now if at is None else at
         spec = parse_spec({"command": ["train"], "gpus_per_worker": 1, **fields})
         job = Job(job_id, spec, "/s", "/s", f"/s/{job_id}", at, awaiting=list(spec.after))
-        self.runs[job_id] = Run(job, run_s)
+        self.runs[job_id] = Run(job, run_s, saves_every_s)
         if at > self.now:
             self._later(at - self.now, lambda: self.tell(events.Submitted(job)))
         else:
@@ -145,6 +157,8 @@ class World:
         for name in actions.cordon:
             self.before_cordon()
             self._close(name, Closure("drained", CORDON, self.now + 1e9))
+        for name in actions.empty:
+            self._close(name, Closure("drained", CORDON, self.now + 1e9, moves_from=self.now))
         for name in actions.stop:
             assert name in self._closures, f"{name} was stopped while it could be given work"
             assert not self._is_busy(name), f"{name} was stopped while it had work"
@@ -163,26 +177,25 @@ class World:
 
     def _crashes(self):
         if crashed := self.chance.random() < self.faults.crash:
-            self.scaler = Scaler("default", self.config, list(self.ledger.values()))
+            self.scaler = new_scaler(self.config, self.ledger.values())
         return crashed
 
     def _start(self, names):
-        started, refused = [], []
+        answers = {}
         for name in names:
             self.requests.append(self.now)
             if len(self.running) >= self.stock or self.chance.random() < self.faults.refusal:
-                refused.append(name)
+                answers[name] = Failure("none", self.refusals_are_certain)
                 continue
             self.machines[name] = Machine(self.now, self.now + self.chance.uniform(0, self.faults.list_lag_s))
             assert len(self.running) <= self.config.max_nodes
             if self.chance.random() >= self.faults.dud:
                 self._later(self.boot_s, lambda name=name: self._join(name))
-            if self.chance.random() >= self.faults.lost_answer:
-                started.append(name)
+            answers[name] = Failure("lost", False) if self.chance.random() < self.faults.lost_answer else None
         if not self._crashes():
-            records = self.scaler.record_starts(started, refused, "none" * (started != names), self.now)
-            self.ledger = {name: record for name, record in self.ledger.items() if name not in refused}
-            self.ledger |= {record.name: record for record in records}
+            actions = self.scaler.record_answers(answers, self.now)
+            self.ledger = {name: record for name, record in self.ledger.items() if name not in actions.forget}
+            self.ledger |= {record.name: record for record in actions.store}
 
     def _join(self, name):
         if name in self.running:
@@ -203,14 +216,24 @@ class World:
             orders = self._orders.setdefault(write.incarnation, set())
             (orders.add if write.order else orders.discard)(write.token)
             if write.order and write.order.stop:
-                self._later(10, lambda: self._exit(write.token, interrupted=True))
+                self._later(STOP_S, lambda: self._exit(write.token, interrupted=True))
 
     def _claim(self, task):
         run = self.runs[task.job_id]
         if task.rank == 0:
             run.starts.append(self.now)
-            self._later(run.run_s, lambda: self._exit(task.token, interrupted=False))
+            delay_s = RESUME_S if run.saved_s else 0
+            self._later(delay_s + run.run_s - run.saved_s, lambda: self._exit(task.token, interrupted=False))
+            if run.saves_every_s:
+                self._later(delay_s + run.saves_every_s, lambda: self._save(run, task.token))
         return events.RankClaimed(task.job_id, task.token, task.rank)
+
+    def _save(self, run, token):
+        """Only a commit's effect on the attempt is simulated."""
+        if (attempt := run.job.attempt) and attempt.token == token and not attempt.order.stop:
+            attempt.commits, attempt.saved_at = attempt.commits + 1, self.now
+            self.state.due[run.job.id], run.saved_s = self.now, run.saved_s + run.saves_every_s
+            self._later(run.saves_every_s, lambda: self._save(run, token))
 
     def _exit(self, token, interrupted):
         for job in [job for job in self.state.jobs.values() if job.attempt and job.attempt.token == token]:

@@ -1,19 +1,23 @@
 """The autoscaler's file, the options of `fleet up --slurm`, and who may claim a fleet's folder."""
 
+import contextlib
 import re
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
+import psutil
 import pytest
 import typer.main
 
 from fleet.capacity import config_file
 from fleet.capacity.config import CommandsConfig
+from fleet.capacity.providers import base
 from fleet.capacity.providers.commands import Commands
 from fleet.cli import application, up
 from fleet.local.allocations import Allocations
 from fleet.model.errors import SpecError, UnavailableError
 from fleet.system import slurm
+from tests.harness import until
 from tests.manual.pages import blocks
 
 POOL = "pools:\n  gpu:\n    max_nodes: 2\n    node: {cpus: 4}\n    slurm: {}\n"
@@ -34,6 +38,9 @@ def load(text):
         (POOL.replace("cpus: 4", "cpus: 4, resources: {GPU: 1}"), "'GPU' is not a custom resource"),
         (POOL.replace("gpu:", "a b;c:"), "pools.a b;c"),
         ("pools: {}", "pools: cannot be empty"),
+        ("", "pools.yaml should hold keys and values"),
+        (POOL.replace("cpus: 4", "cpus: 4, memory: 64"), "give a unit, as in 64GiB"),
+        (POOL.replace("slurm: {}", "commands: {start: fleet worker, list: ls, stop: rm}"), 'the options in "$@"'),
     ],
 )
 def test_a_mistake_in_the_file_is_named(text, message):
@@ -54,8 +61,23 @@ def test_a_mistake_in_the_file_is_named(text, message):
 def test_a_machine_is_found_wherever_the_list_command_prints_its_name(printed, states):
     names = {key: f"A100.x-3fa9c1-0000000{key}" for key in "ab"}
     Path("listed").write_text(printed.format(**names))
-    provider = Commands("A100.x", CommandsConfig(start="false", list="cat listed", stop="false"))
+    provider = Commands("A100.x", CommandsConfig(start="$@", list="cat listed", stop="false"), bool)
     assert provider.machines() == dict(zip(names.values(), states, strict=False))
+
+
+@pytest.mark.parametrize("has_joined", [True, False])
+def test_a_start_command_that_never_ends_is_killed_unless_its_node_has_joined(has_joined, monkeypatch):
+    def look(_name):
+        pids.append(int(until(lambda: Path("pid").exists() and Path("pid").read_text(), "the command")))
+        return has_joined
+
+    monkeypatch.setattr(base, "START_S", 0.01)
+    provider, pids = Commands("a", CommandsConfig(start='echo $$ > pid; exec "$@"', list="-", stop="-"), look), []
+    with contextlib.nullcontext() if has_joined else pytest.raises(base.ProviderError, match="has not answered"):
+        provider.start("a-1", ["sleep", "100"])
+    assert psutil.pid_exists(pids[0]) == has_joined
+    if has_joined:
+        psutil.Process(pids[0]).kill()
 
 
 def test_the_manuals_files_load_and_the_worker_takes_their_options():

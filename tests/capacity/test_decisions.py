@@ -6,14 +6,14 @@ from dataclasses import replace
 
 import pytest
 
-from fleet.capacity.scaler import CORDON, FleetView, MachineRecord, Scaler
+from fleet.capacity.scaler import AT_ONCE, CORDON, FleetView, MachineRecord
 from fleet.model import events, resources
 from fleet.model.failures import NODE_UNFIT, Failure
 from fleet.model.jobs import Job
 from fleet.model.nodes import Closure, Node
 from fleet.model.spec import parse_spec
 from fleet.model.state import Project, State
-from tests.capacity.simulator import NODE, Faults, World
+from tests.capacity.simulator import NODE, Faults, World, new_scaler
 
 
 def test_a_pool_goes_from_no_nodes_to_a_finished_gang_and_back_to_none():
@@ -168,7 +168,7 @@ def test_a_lower_maximum_lets_jobs_finish_and_then_holds():
     jobs = [world.submit(workers=8) for _ in range(6)]
     world.run(600)
     world.config = world.config.model_copy(update={"max_nodes": 1})
-    world.scaler = Scaler("default", world.config, list(world.ledger.values()))
+    world.scaler = new_scaler(world.config, world.ledger.values())
     world.run(3600)
     assert len(world.running) == 1
     world.finish()
@@ -191,7 +191,7 @@ def test_a_node_with_no_ranks_is_kept_for_as_long_as_it_has_orders():
     node = Node(replace(config.node.info("default"), name="a"), gpu_used=[0] * 8, closure=closure)
 
     def stopped(busy):
-        scaler = Scaler("default", config, [MachineRecord("a", 0, "joined")])
+        scaler = new_scaler(config, [MachineRecord("a", 0, "joined")])
         views = (FleetView(State(nodes={"a": node}), frozenset(busy), {"a": closure}, now) for now in (0, 10**5))
         return {name for view in views for name in scaler.decide(view, {"a": "running"}, iter(())).stop}
 
@@ -236,7 +236,7 @@ def test_it_gives_up_on_nodes_that_never_join_and_tries_ever_less_often():
 def test_a_machine_in_the_providers_own_queue_is_not_given_up_on():
     world = World()
     job = world.submit()
-    scaler = Scaler("default", world.config, [MachineRecord("a", 0, "started")])
+    scaler = new_scaler(world.config, [MachineRecord("a", 0, "started")])
     for now in (0, 10**5):
         actions = scaler.decide(FleetView(world.state, frozenset(), {}, now), {"a": "pending"}, iter("b"))
         assert (actions.cordon, actions.start, scaler.capacity.awaited) == ({}, [], [job.id])
@@ -253,39 +253,112 @@ def test_a_machine_that_the_provider_never_lists_is_stopped_all_the_same():
 def test_a_job_that_waits_for_a_machine_to_be_stopped_is_told_so():
     world = World(max_nodes=1)
     world.submit()
-    scaler = Scaler("default", world.config, [MachineRecord("a", 0, "stopping")])
+    scaler = new_scaler(world.config, [MachineRecord("a", 0, "stopping")])
     view = FleetView(world.state, frozenset(), {"a": Closure("drained", CORDON, 1e9)}, 0)
     actions = scaler.decide(view, {"a": "running"}, iter("b"))
     assert (actions.stop, actions.start) == (["a"], [])
     assert "at max_nodes until a has been stopped" in scaler.capacity.problem
 
 
-def test_nodes_that_lack_what_was_declared_are_not_started_again_and_again():
+def test_nodes_that_lack_what_was_declared_are_not_started_again_for_the_same_job():
     world = World()
-    world.announced = replace(world.announced, features=[])
+    declared, world.announced = world.announced, replace(world.announced, features=[])
     job = world.submit(workers=8, workers_per_node=8)
-    world.run(3000)
+    for _ in range(20):
+        world.run(1500)
     assert (len(world.machines), world.running, world.scaler.capacity.unfit) == (1, [], [job.id])
+    world.announced = declared
+    world.submit(workers=8)  # Its node shows that the image has been mended.
+    world.run(600)
+    assert (job.state, len(world.running)) == ("running", 2)
 
 
-def test_nodes_are_not_started_again_and_again_for_a_mount_that_they_turn_out_to_lack():
-    world = World(node={**NODE, "mounts": "/data"})
-    job, end = world.submit(mount="/data/typo:data"), 3000
+def try_mounts(world, seconds, missing):
+    """A worker finds out only when it tries."""
+    end = world.now + seconds
     while world.now < end:
-        world.run(5)
-        if job.attempt and world.now > job.attempt.started_at + 10:  # A worker finds out only when it tries.
+        world.run(5 if world.running else 100)
+        for job in [job for job in world.state.jobs.values() if job.attempt and missing]:
             (rank,) = job.attempt.ranks
-            info = replace(world.state.nodes[rank.node].info, missing_paths=["/data/typo"])
+            info = replace(world.state.nodes[rank.node].info, missing_paths=missing)
             ids, failure = (job.id, job.attempt.token, 0), Failure("node", NODE_UNFIT, "no such path", node=rank.node)
             world.tell(events.NodeJoined(info), events.RankFailed(*ids, failure), events.RankExited(*ids, 0, 1, True))
+
+
+@pytest.mark.parametrize("retry", ["resume", "submit"])
+def test_a_mount_that_nodes_turn_out_to_lack_costs_one_node_until_its_user_tries_again(retry):
+    world = World(node={**NODE, "mounts": "/data"})
+    job = world.submit(mount="/data/typo:data")
+    try_mounts(world, 86400, ["/data/typo"])
     assert (len(world.machines), world.running, world.scaler.capacity.unfit) == (1, [], [job.id])
-    for _ in range(15):
-        world.run(100)
-    assert len(world.machines) == 2  # The path may have been made since.
+    if retry == "submit":
+        world.submit(mount="/data/typo:data")
+    for request in ("pause", "resume") if retry == "resume" else ():
+        world.tell(events.Requested(job.id, request))
+        world.run(10)
+    try_mounts(world, 600, [])
+    assert (len(world.machines), job.state) == (2, "running")
+
+
+@pytest.mark.parametrize("lag_s", [0, 50, 110])
+def test_a_start_that_fails_half_way_and_is_listed_late_is_not_doubled(lag_s):
+    world = World(faults=Faults(lost_answer=1, list_lag_s=lag_s), max_nodes=1)
+    job = world.submit()
+    world.finish()
+    assert (job.state, len(world.machines)) == ("succeeded", 1)
+
+
+def test_it_backs_off_from_failures_that_may_have_left_a_machine_and_goes_on_saying_why():
+    world = World(max_nodes=1)
+    world.stock, world.refusals_are_certain, job = 0, False, world.submit()
+    world.run(7200)
+    gaps = [later - earlier for earlier, later in itertools.pairwise(world.requests)]
+    assert (min(gaps) > 120, gaps[-2:]) == (True, [600, 600])
+    assert world.scaler.capacity.problem.endswith("every node: none")
+    world.stock = 1
+    world.finish()
+    assert job.state == "succeeded"
+
+
+def test_a_request_that_hangs_holds_up_no_other_and_its_machine_is_not_given_up_on():
+    world, names = World(max_nodes=100), map(str, itertools.count())
+
+    def starts(now):
+        actions = world.scaler.decide(FleetView(world.state, frozenset(), {}, now), {}, names)
+        assert (actions.cordon, actions.forget) == ({}, [])
+        return len(actions.start)
+
+    world.submit(workers=8)
+    assert starts(0) == 1
+    world.submit(workers=8 * 50)
+    assert (starts(5), starts(1000)) == (AT_ONCE - 1, 0)
+    world.scaler.record_answers(dict.fromkeys(map(str, range(1, AT_ONCE))), 1000)
+    assert starts(1005) == 51 - AT_ONCE
+
+
+def test_a_machine_is_not_stopped_while_it_may_be_working_under_another_name():
+    world = World(faults=Faults(dud=1), max_nodes=1)
+    job = world.submit()
+    world.run(100)
+    world.tell(events.NodeJoined(replace(world.announced, name="host", incarnation="host", warm=True)))
+    world.run(3000)
+    assert (len(world.running), job.state) == (1, "running")
+    assert "is not stopped while the node host has work" in world.scaler.capacity.problem
+    world.finish()
+
+
+def test_an_older_worker_of_the_operators_own_keeps_no_machine_from_being_stopped():
+    world = World(faults=Faults(dud=1), max_nodes=1)
+    world.tell(events.NodeJoined(replace(world.announced, name="host", incarnation="host", warm=True)))
+    world.submit(workers=8)
+    world.run(100)
+    world.submit()
+    world.run(1000)
+    assert world.machines["node00000"].stopped_at
 
 
 def test_time_in_which_the_fleet_cannot_be_seen_counts_against_no_machine():
-    scaler = Scaler("default", World(min_nodes=1).config, [MachineRecord("a", 0, "joined")])
+    scaler = new_scaler(World(min_nodes=1).config, [MachineRecord("a", 0, "joined")])
     for now in (0, 10**5):
         actions = scaler.decide(FleetView(State(), frozenset(), {}, now), {"a": "running"}, iter("b"))
         assert (actions.cordon, actions.start) == ({}, [])

@@ -3,7 +3,8 @@
 import os
 import subprocess
 import tempfile
-from collections.abc import Mapping, Sequence
+import threading
+from collections.abc import Callable, Mapping, Sequence
 from typing import Protocol
 
 from fleet.capacity.scaler import START_S, Listing
@@ -33,11 +34,17 @@ class Provider(Protocol):
         """Give the machine back. It may have gone already."""
 
     def clean_up(self, name: str) -> None:
-        """Remove what a machine that has gone has left behind."""
+        """Remove what a machine that has gone has left behind, without waiting."""
 
 
-def run(what: str, command: Sequence[str], environment: Mapping[str, str], given: str = "") -> str:
-    """Run a program, and return what it has printed.
+def run(
+    what: str,
+    command: Sequence[str],
+    environment: Mapping[str, str],
+    given: str = "",
+    has_worked: Callable[[], bool] = bool,
+) -> str:
+    """Run a program, and return what it has printed. If it takes too long it is killed, unless it `has_worked`.
 
     Its output goes to files, since a process that it leaves in the background would keep a pipe open.
     """
@@ -56,6 +63,9 @@ def run(what: str, command: Sequence[str], environment: Mapping[str, str], given
         try:
             process.communicate(given.encode(), START_S)
         except subprocess.TimeoutExpired:
+            if has_worked():
+                threading.Thread(target=process.wait, daemon=True).start()
+                return ""
             processes.kill_group(process.pid)
             process.wait()
             raise ProviderError(f"{what} has not answered in {START_S:g} s") from None

@@ -2,24 +2,27 @@
 
 import os
 import re
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Literal
 
-from fleet.capacity.config import CommandsConfig
-from fleet.capacity.ledger import ENDING
-from fleet.capacity.providers.base import run
+from fleet.capacity.config import ENDING, CommandsConfig
+from fleet.capacity.providers.base import ProviderError, run
 from fleet.capacity.scaler import Listing
 
 
 class Commands:
     """Names and options reach a command as variables and arguments, so the shell never parses them."""
 
-    def __init__(self, pool: str, config: CommandsConfig) -> None:
-        self._pool, self._config = pool, config
+    def __init__(self, pool: str, config: CommandsConfig, has_joined: Callable[[str], bool]) -> None:
+        self._pool, self._config, self._has_joined = pool, config, has_joined
         self._name = re.compile(rf"(?<![\w.-]){re.escape(pool)}({ENDING})(?![\w-])", re.IGNORECASE)
 
     def start(self, name: str, worker_options: list[str]) -> None:
-        self._run("start", self._config.start, name, worker_options)
+        """A script can fail after it has made its machine, and one that never ends may be the worker itself."""
+        try:
+            self._run("start", self._config.start, name, worker_options, lambda: self._has_joined(name))
+        except ProviderError as error:
+            raise ProviderError(str(error)) from None
 
     def machines(self) -> Listing:
         """Tools print names in tables, paths and JSON, and a machine that is overlooked would be paid for unseen."""
@@ -36,7 +39,14 @@ class Commands:
     def clean_up(self, name: str) -> None:
         """That is the job of `stop`."""
 
-    def _run(self, key: str, script: str, name: str = "", arguments: Sequence[str] = ()) -> str:
+    def _run(
+        self,
+        key: str,
+        script: str,
+        name: str = "",
+        arguments: Sequence[str] = (),
+        has_worked: Callable[[], bool] = bool,
+    ) -> str:
         # Without pipefail, a list whose first command has failed would say that there are no machines.
         command = ["bash", "-e", "-o", "pipefail", "-c", script, key, *arguments]
-        return run(f"the {key} command", command, {**os.environ, "NODE": name, "POOL": self._pool})
+        return run(f"the {key} command", command, {**os.environ, "NODE": name, "POOL": self._pool}, "", has_worked)

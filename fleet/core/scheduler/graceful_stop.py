@@ -55,6 +55,9 @@ def _moves_at(state: State, job: Job, attempt: Attempt, name: str) -> float:
         return 0
     if node.closure is None or node.closure.kind == "quarantined":
         return math.inf
+    saves_from = node.closure.moves_from
+    if saves_from is not None and job.wanted.preemptible and (attempt.saved_at or -math.inf) > saves_from:
+        return 0
     if node.closure.deadline is not None:
         return node.closure.deadline
     return 0 if job.wanted.preemptible or attempt.role == "driver" else math.inf

@@ -2,6 +2,7 @@
 
 import base64
 import contextlib
+import functools
 import http.server
 import json
 import os
@@ -111,7 +112,8 @@ def test_commands_take_a_pool_from_no_nodes_to_a_finished_gang_and_back(new_site
     secured = SecuredRedis(tmp_path / "redis")
     write_acl(secured.folder / "users.acl", REDIS_AUTOSCALER_PASSWORD="its-own-password").check_returncode()
     site = new_site(redis=secured.start())
-    site.configure("small", commands=COMMANDS, node={"cpus": 1, "labels": {"note": "a b; $(touch oops)"}})
+    node = {"cpus": 1, "labels": {"note": "a b; $(touch oops)"}}
+    site.configure("small", commands=COMMANDS, node=node, appear_timeout=1)
     (site.folder / "none-left").touch()
     url = f"rediss://autoscaler:its-own-password@{secured.url.partition('@')[2]}"
     site.autoscale(FLEET_REDIS_URL=url, WORKER_URL=secured.url_of("worker"))
@@ -123,7 +125,8 @@ def test_commands_take_a_pool_from_no_nodes_to_a_finished_gang_and_back(new_site
     says(too_large, "no nodes are coming: the autoscaler may start up to 2")
 
     requests = len(site.requests)
-    assert f"would start 2, for {job.id}" in cli("autoscale", "--dry-run", "pools.yaml", cwd=site.folder).stdout
+    dry_run = functools.partial(cli, "autoscale", "--dry-run", "pools.yaml", cwd=site.folder)
+    until(lambda: f"would start 2, for {job.id}" in dry_run().stdout, "the failed requests to be given up")
     (site.folder / "duds").touch(), (site.folder / "none-left").unlink()
     says(job, "nodes are coming: the autoscaler is starting 2")
     with Server(site.cluster) as server, monkeypatch.context() as patch:
@@ -177,16 +180,64 @@ def test_a_node_that_never_joins_is_stopped_and_another_fleets_machine_is_not(ne
     assert "abcdef" not in autoscaler.output()
 
 
-def test_a_start_that_fails_half_way_is_not_repeated_while_its_machine_exists(new_site):
+@pytest.mark.parametrize("listing", ["ls machines", "[ ! -e listed ] || ls machines"], ids=["at once", "late"])
+def test_a_start_that_fails_half_way_is_not_repeated_while_its_machine_may_exist(new_site, listing):
     site = new_site()
-    site.configure(commands={**COMMANDS, "start": COMMANDS["start"] + "exit 1"}, max_nodes=1)
+    site.configure(commands={**COMMANDS, "start": COMMANDS["start"] + "exit 1", "list": listing}, max_nodes=1)
     (site.folder / "duds").touch()
     site.autoscale()
     job = start("")
     says(job, "the start command exited with 1")
     until(lambda: "tries again" not in job.why()["autoscaler"] or len(site.requests) > 1, "the delay to pass")
     assert (autoscaling.capacity(site.cluster.redis.client, "default")["nodes"], len(site.requests)) == (1, 1)
+    (site.folder / "listed").touch()
     job.cancel()
+    site.becomes_empty()
+
+
+def test_a_start_that_hangs_holds_up_no_other_start_or_stop(new_site):
+    site = new_site()
+    hangs_once = "if mkdir hung; then while [ -d hung ]; do sleep 0.1; done; fi"
+    site.configure(commands={**COMMANDS, "start": COMMANDS["start"] + hangs_once})
+    site.autoscale()
+    try:
+        attempt(first := start("wait_for('end')"))
+        second = start("")
+        assert second.wait(200) == "succeeded", log_of(second)
+        until(lambda: site.machines == site.requests[:1], "the second machine to be stopped")
+        Gate.open("end")
+        assert first.wait(200) == "succeeded", log_of(first)
+    finally:
+        (site.folder / "hung").rmdir()
+    site.becomes_empty()
+
+
+def test_a_machine_that_joins_under_another_name_is_not_stopped_while_it_works(new_site):
+    site = new_site()
+    command = 'fleet worker "$@" --name=host > log 2>&1 & echo $! > "machines/$NODE"'
+    site.configure(commands={**COMMANDS, "start": command}, max_nodes=1, idle_timeout=10)
+    autoscaler = site.autoscale()
+    attempt(job := start("wait_for('end')"))
+    until(lambda: "is not stopped while the node host has work" in autoscaler.output(), "the autoscaler to hold back")
+    Gate.open("end")
+    assert (job.wait(200), len(job.status()["attempts"])) == ("succeeded", 1)
+    until(lambda: not site.machines, "the machine to be stopped")
+
+
+def test_consolidation_moves_a_job_at_a_checkpoint_and_stops_its_node(new_site, monkeypatch):
+    site = new_site()
+    site.configure(commands=COMMANDS, node={"cpus": 3}, consolidate=True)
+    site.autoscale()
+    staying, leaving = start("wait_for('last')"), start("wait_for('leave')", workers=2)
+    attempt(staying), attempt(leaving)
+    job = fleet.submit(training.write(monkeypatch), workers=2, env={"GATES": os.environ["GATES"]})
+    assert training.commits_in(job, 1)["ranks"][0]["node"] == site.requests[1]
+    Gate.open("leave")
+    assert {rank["node"] for rank in training.commits_in(job, 2)["ranks"]} == {site.requests[0]}
+    until(lambda: site.machines == site.requests[:1], "the emptied machine to be stopped")
+    training.ends_as_if_undisturbed(job)
+    assert (job.status()["failures"], len(staying.status()["attempts"])) == (0, 1)
+    Gate.open("last")
     site.becomes_empty()
 
 
