@@ -18,10 +18,11 @@ from redis import RedisError
 from fleet.capacity.config import Config, PoolConfig
 from fleet.capacity.ledger import Ledger
 from fleet.capacity.lessons import Lessons
+from fleet.capacity.model import CORDON, Actions, Failure, FleetView, Listing
 from fleet.capacity.observer import Observer
 from fleet.capacity.providers.base import Provider, ProviderError, RefusedError
 from fleet.capacity.requests import Requests
-from fleet.capacity.scaler import CORDON, Actions, Failure, FleetView, Listing, Scaler
+from fleet.capacity.scaler import Scaler
 from fleet.model import codec, events
 from fleet.model.errors import FleetError, UnavailableError
 from fleet.model.nodes import Closure

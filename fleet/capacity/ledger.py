@@ -6,7 +6,7 @@ import re
 from collections.abc import Iterator
 
 from fleet.capacity.config import ENDING
-from fleet.capacity.scaler import MachineRecord
+from fleet.capacity.model import MachineRecord
 from fleet.model import codec, layout
 from fleet.model.errors import MissingObjectError
 from fleet.store import documents

@@ -4,6 +4,7 @@ from collections.abc import Collection, Iterable
 from dataclasses import replace
 
 from fleet.model import resources
+from fleet.model.jobs import Job
 from fleet.model.nodes import NodeInfo
 from fleet.model.state import State
 
@@ -24,6 +25,8 @@ class Lessons:
         """The paths that each node has found missing as it tried jobs, and until when that holds for new nodes."""
         self.ruled_out: dict[str, None] = {}
         """The waiting jobs that new nodes could not run."""
+        self.lacked: list[str] = []
+        """The paths that nodes have lately lacked, or lacked when those jobs were ruled out."""
 
     def note_join(self, info: NodeInfo, now: float) -> None:
         offered = _lesser(self._declared, info)
@@ -38,13 +41,13 @@ class Lessons:
         if not set(before) <= set(info.missing_paths):
             self.ruled_out.clear()
 
-    def rule_out(self, job_ids: Iterable[str]) -> None:
+    def rule_out(self, job_ids: Iterable[str], new_node: NodeInfo) -> None:
         self.ruled_out |= dict.fromkeys(job_ids)
+        self.lacked = new_node.missing_paths or (self.lacked if self.ruled_out else [])
 
     def without_ruled_out(self, state: State) -> State:
-        """A job gets another chance if it leaves the queue, whether it is paused or is placed on a present node."""
         jobs = state.jobs
-        self.ruled_out = {each: None for each in self.ruled_out if each in jobs and _is_in_line(state, each)}
+        self.ruled_out = {each: None for each in self.ruled_out if each in jobs and _stays_ruled_out(jobs[each])}
         others = {job_id: job for job_id, job in jobs.items() if job_id not in self.ruled_out}
         return State(others, state.nodes, projects=state.projects)
 
@@ -55,8 +58,9 @@ class Lessons:
         return replace(self._offered[0] if now < self._offered[1] else self._declared, missing_paths=sorted(paths))
 
 
-def _is_in_line(state: State, job_id: str) -> bool:
-    return not (state.jobs[job_id].attempt or state.jobs[job_id].halted)
+def _stays_ruled_out(job: Job) -> bool:
+    """Not if it has left the queue. Nor if it has trained here before, since then only one machine may be at fault."""
+    return not (job.attempt or job.halted or any(attempt.has_saved for attempt in job.attempts))
 
 
 def _lesser(declared: NodeInfo, real: NodeInfo) -> NodeInfo:

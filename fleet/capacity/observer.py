@@ -4,7 +4,7 @@ import contextlib
 from collections.abc import Collection
 from typing import Any
 
-from fleet.capacity.scaler import FleetView
+from fleet.capacity.model import FleetView
 from fleet.model import codec
 from fleet.model.jobs import Job
 from fleet.model.nodes import Node

@@ -3,8 +3,8 @@
 from collections.abc import Callable
 from concurrent.futures import Future, ThreadPoolExecutor, wait
 
+from fleet.capacity.model import AT_ONCE
 from fleet.capacity.providers.base import ProviderError
-from fleet.capacity.scaler import AT_ONCE
 
 
 class Requests:

@@ -8,45 +8,17 @@ empty. If a job got there first, it is opened again.
 import math
 import re
 from collections.abc import Collection, Iterator, Mapping
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, replace
 from itertools import islice
 from typing import Literal
 
 from fleet.capacity import consolidation, demand
 from fleet.capacity.config import ENDING, PoolConfig
 from fleet.capacity.lessons import Lessons
-from fleet.model.nodes import Closure, Node, NodeInfo
+from fleet.capacity.model import AT_ONCE, CORDON, START_S, Actions, Failure, FleetView, Listing, MachineRecord, Stuck
+from fleet.model.nodes import Node, NodeInfo
 from fleet.model.pool_capacity import PoolCapacity
 from fleet.model.state import State
-
-CORDON = "the autoscaler is stopping it"
-"""The reason of the autoscaler's own drains."""
-
-START_S = 300.0
-"""The longest that a provider may take to answer a request."""
-
-AT_ONCE = 32
-"""The most requests for machines that may await an answer."""
-
-
-@dataclass(frozen=True)
-class Stuck:
-    """A machine that waits in the provider's own queue, and will never leave it."""
-
-    why: str
-
-
-@dataclass(frozen=True)
-class Failure:
-    """A request for a machine has failed."""
-
-    why: str
-    is_certain: bool
-    """It has left no machine behind. Otherwise one is counted until it has had time to appear."""
-
-
-Listing = Mapping[str, Literal["pending", "running"] | Stuck]
-"""A provider's machines, by name. A pending one waits in the provider's own queue."""
 
 _RETURN_S = 30.0
 """A node that is no longer listed is expected back for this long, as after a restart of its worker or of Redis."""
@@ -56,43 +28,6 @@ _REPEAT_S = 30.0
 _UNFIT_SHOWN = 1000
 _NEW = "+"
 """With a number, this stands for a machine that could be started. No node has such a name."""
-
-
-@dataclass(slots=True, frozen=True)
-class MachineRecord:
-    """What is stored about a machine. It is stored before the provider is asked to start or stop that machine."""
-
-    name: str
-    requested_at: float
-    phase: Literal["requested", "started", "joined", "stopping"] = "requested"
-    version: int = 1
-
-
-@dataclass(frozen=True)
-class FleetView:
-    state: State
-    """The pool's jobs, and all of the fleet's nodes and projects."""
-    busy: frozenset[str]
-    """The nodes that have ranks, a driver, uploads or memory snapshots. This is read after the closures."""
-    closures: Mapping[str, Closure]
-    """Those of the pool's machines, including any that are not nodes now."""
-    now: float
-
-
-@dataclass
-class Actions:
-    """What to do, in the order of these fields."""
-
-    store: list[MachineRecord] = field(default_factory=list)
-    uncordon: list[str] = field(default_factory=list)
-    cordon: dict[str, str] = field(default_factory=dict)
-    """With the reason for each."""
-    empty: list[str] = field(default_factory=list)
-    """These are cordoned too, and their jobs move at their next checkpoints."""
-    start: list[str] = field(default_factory=list)
-    stop: list[str] = field(default_factory=list)
-    forget: list[str] = field(default_factory=list)
-    """Machines that have gone. Their nodes and their records are removed."""
 
 
 @dataclass
@@ -181,7 +116,7 @@ class Scaler:
         self._start(wanted, now, new_names, actions, any_coming=bool(coming))
         self.postponed = wanted - len(actions.start)
         unfit = (each for each in need.unplaceable if not demand.fits_on(each.demand, template, self._config.max_nodes))
-        self._lessons.rule_out(job_id for group in unfit for _, job_id in group.jobs)
+        self._lessons.rule_out((job_id for group in unfit for _, job_id in group.jobs), template)
         self.capacity = PoolCapacity(
             template,
             self._config.max_nodes,
@@ -189,6 +124,7 @@ class Scaler:
             starting=len(coming) + len(actions.start),
             awaited=[job_id for job_id, names in need.users.items() if not names <= joined],
             unfit=list(islice(self._lessons.ruled_out, _UNFIT_SHOWN)),
+            lacked=self._lessons.lacked,
             blocked=need.blocked,
             problem=self._why_not_stopped or self._problem or self._why_full(kept),
             retry_at=self._retry_at,

@@ -17,6 +17,8 @@ class PoolCapacity:
     """The jobs that are to run on nodes which have not joined yet."""
     unfit: list[str] = field(default_factory=list)
     """The first of the jobs that even `max_nodes` such nodes could not run."""
+    lacked: list[str] = field(default_factory=list)
+    """Paths to mount that its nodes have been found to lack."""
     blocked: str | None = None
     """The first job in line that fits only once running jobs end."""
     problem: str = ""

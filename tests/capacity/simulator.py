@@ -8,7 +8,8 @@ from dataclasses import dataclass, field, replace
 
 from fleet.capacity.config import Config, PoolConfig
 from fleet.capacity.lessons import Lessons
-from fleet.capacity.scaler import CORDON, Failure, FleetView, Scaler
+from fleet.capacity.model import CORDON, Failure, FleetView
+from fleet.capacity.scaler import Scaler
 from fleet.core import decide
 from fleet.model import commands, events
 from fleet.model.jobs import Job

@@ -6,7 +6,7 @@ from dataclasses import replace
 
 import pytest
 
-from fleet.capacity.scaler import AT_ONCE, CORDON, FleetView, MachineRecord
+from fleet.capacity.model import AT_ONCE, CORDON, FleetView, MachineRecord
 from fleet.model import events, resources
 from fleet.model.failures import NODE_UNFIT, Failure
 from fleet.model.jobs import Job
@@ -291,6 +291,7 @@ def test_a_mount_that_nodes_turn_out_to_lack_costs_one_node_until_its_user_tries
     job = world.submit(mount="/data/typo:data")
     try_mounts(world, 86400, ["/data/typo"])
     assert (len(world.machines), world.running, world.scaler.capacity.unfit) == (1, [], [job.id])
+    assert world.scaler.capacity.lacked == ["/data/typo"]
     if retry == "submit":
         world.submit(mount="/data/typo:data")
     for request in ("pause", "resume") if retry == "resume" else ():
@@ -298,6 +299,18 @@ def test_a_mount_that_nodes_turn_out_to_lack_costs_one_node_until_its_user_tries
         world.run(10)
     try_mounts(world, 600, [])
     assert (len(world.machines), job.state) == (2, "running")
+
+
+def test_a_job_that_has_trained_is_not_stranded_by_one_machine_without_its_mount():
+    world = World(node={**NODE, "mounts": "/data"})
+    job = world.submit(10**5, saves_every_s=60, mount="/data/set:data")
+    world.run(300)
+    world.kill(world.running[0])
+    world.run(30)
+    try_mounts(world, 600, ["/data/set"])
+    assert (world.running, world.scaler.capacity.unfit) == ([], [job.id])
+    try_mounts(world, 3600, [])
+    assert (len(world.machines), job.state) == (3, "running")
 
 
 @pytest.mark.parametrize("lag_s", [0, 50, 110])

@@ -7,7 +7,7 @@ import threading
 from collections.abc import Callable, Mapping, Sequence
 from typing import Protocol
 
-from fleet.capacity.scaler import START_S, Listing
+from fleet.capacity.model import START_S, Listing
 from fleet.model import credentials
 from fleet.model.errors import FleetError
 from fleet.system import processes

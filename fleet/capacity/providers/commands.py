@@ -6,8 +6,8 @@ from collections.abc import Callable, Sequence
 from typing import Literal
 
 from fleet.capacity.config import ENDING, CommandsConfig
+from fleet.capacity.model import Listing
 from fleet.capacity.providers.base import ProviderError, run
-from fleet.capacity.scaler import Listing
 
 
 class Commands:

@@ -12,8 +12,8 @@ import botocore.config
 from botocore.exceptions import BotoCoreError, ClientError
 
 from fleet.capacity.config import Ec2Config
+from fleet.capacity.model import AT_ONCE, Listing
 from fleet.capacity.providers.base import ProviderError, RefusedError
-from fleet.capacity.scaler import AT_ONCE, Listing
 
 _NODE_TAG, _POOL_TAG = "fleet:node", "fleet:pool"
 _NOT_ENDED = ["pending", "running", "stopping", "stopped"]

@@ -10,8 +10,8 @@ from pathlib import Path
 from typing import Literal
 
 from fleet.capacity.config import NodeShape, SlurmConfig
+from fleet.capacity.model import Listing, Stuck
 from fleet.capacity.providers.base import ProviderError, RefusedError, run
-from fleet.capacity.scaler import Listing, Stuck
 from fleet.model import layout, limits
 from fleet.system import files, processes, slurm
 

@@ -82,6 +82,7 @@ def _autoscaling(capacity: Document | None, job_id: str, *, in_line: bool) -> st
     most, node = capacity["max_nodes"], capacity["node"]
     if job_id in capacity["unfit"]:
         each = ", ".join([resources.describe(node["resources"]), *map("=".join, node["labels"].items())])
+        each += f" and without {', '.join(capacity['lacked'])}" if capacity["lacked"] else ""
         return f"no nodes are coming: the autoscaler may start up to {most}, each with {each}, which could not run it"
     if problem := capacity["problem"]:
         wait_s = capacity["retry_at"] - time.time()
