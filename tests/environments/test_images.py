@@ -8,9 +8,10 @@ import fleet
 from fleet import train, tune
 from fleet.train.torch import TorchTrainer
 from tests.environments.helpers import ends, error_of, says, shell, trains_through_a_kill, waits_because
-from tests.harness import cli, gone, script, until
+from tests.harness import cli, gone, memory_programs, script, until
 from tests.harness.images import LOGIN, PROGRAMS, Image, Registry
 from tests.harness.jobs import Gate, log_of, pids, reported, start
+from tests.harness.memory_programs import LIMIT
 from tests.harness.team import Server, add_users
 from tests.train.recovery.scripts import PLAIN_LOOP, assert_live
 from tests.train.recovery.scripts import source as recoverable
@@ -148,6 +149,13 @@ def test_a_rank_gets_its_signal_can_be_entered_and_leaves_no_process(nodes, shel
     job.cancel()
     assert "saving" in ends(job, "cancelled")
     until(lambda: all(map(gone, family)), "its processes to end")
+
+
+def test_a_memory_limit_ends_only_the_rank_that_passes_it(nodes, torch_image):
+    job = fleet.submit(script(memory_programs.RANK_1_LEAKS), workers=2, image=torch_image, memory_limit=LIMIT)
+    ends(job, "failed")
+    assert (job.status()["error"]["type"], job.status()["error"]["rank"]) == ("MemoryLimit", 1)
+    ends(fleet.submit(script(memory_programs.INNOCENT), image=torch_image, memory_limit=LIMIT))
 
 
 def test_a_shell_opens_in_an_image_without_python(nodes, shell_image):
