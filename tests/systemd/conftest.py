@@ -34,9 +34,6 @@ def _site(tmp_path_factory):
             _install(guest)
             site = Site(guest)
             site.sign_in()
-            # Emulated, a worker's first TLS connection can outlast its 3 s, and systemd then starts the worker again.
-            site.wait_until_ready("worker")
-            guest.run("systemctl reset-failed fleet-worker")
         except AssertionError:
             print(guest.output("journalctl -n 150 -u 'fleet-*'"))
             raise
@@ -70,7 +67,8 @@ def _install(guest):
 
     in_checkout(image.documented("security.md", 'new="openssl req'))
     in_checkout(["mkdir -p /etc/fleet/tls", "cp redis.crt redis.key ca.crt /etc/fleet/tls"])
-    in_checkout(image.documented("deployment.md", "useradd --system --shell /usr/sbin/nologin fleet-redis"))
+    redis = image.documented("deployment.md", "useradd --system --shell /usr/sbin/nologin fleet-redis")
+    in_checkout([line.replace("OPERATOR", "OPERATOR AUTOSCALER") for line in redis])
     in_checkout(image.documented("deployment.md", "python3 -m venv /opt/fleet")[1:])  # The disk has had the first.
     copy, enable, *_ = image.documented("deployment.md", "install -m 600 infra/systemd/fleet.env.example")
     passwords = dict(re.findall(r"REDIS_(\w+)_PASSWORD=(.*)", guest.output("cat /etc/fleet/redis.env")))

@@ -104,6 +104,34 @@ def test_the_other_services_come_back_from_a_kill_while_a_job_trains(site):
     assert (site.status(job)["state"], site.pids(job)) == ("running", ranks)
 
 
+def test_the_autoscaler_asks_for_a_machine_and_finds_it_again_after_a_kill(site):
+    guest, machines = site.guest, "/var/lib/fleet-autoscale/machines"
+    commands = {
+        "start": 'mkdir -p ~/machines; echo "$@" > ~/machines/"$NODE"',
+        "list": "mkdir -p ~/machines; ls ~/machines",
+        "stop": 'rm ~/machines/"$NODE"',
+    }
+    pool = {"max_nodes": 2, "node": {"cpus": 4}, "idle_timeout": 1, "commands": commands}
+    guest.write("/etc/fleet/pools.yaml", json.dumps({"pools": {"rented": pool}}))
+    guest.run("""
+        cp /root/checkout/infra/systemd/fleet-autoscale.service /etc/systemd/system/
+        . /etc/fleet/redis.env; umask 077
+        sed "s/coordinator:[^@]*@/autoscaler:$REDIS_AUTOSCALER_PASSWORD@/" /etc/fleet/coordinator.env \\
+            > /etc/fleet/autoscale.env
+        systemctl start fleet-autoscale
+    """)
+    guest.wait_for("journalctl -u fleet-autoscale | grep -q leading")
+    site.submit("", "--pool", "rented")
+    guest.wait_for(f"grep -rqse --pool=rented {machines}")
+    guest.run(f"kill -9 {site.unit('autoscale', 'MainPID')}")
+    guest.wait_for("test $(journalctl -u fleet-autoscale | grep -c leading) = 2")
+    site.cancel_jobs()
+    guest.wait_for("journalctl -u fleet-autoscale | grep -q 'a node has gone'")
+    assert guest.output(f"ls {machines}; journalctl -u fleet-autoscale | grep -c 'starting a node'") == "1"
+    guest.run("systemctl stop fleet-autoscale")
+    assert site.unit("autoscale", "Result") == "success"
+
+
 def test_a_job_has_what_programs_expect_and_none_of_the_workers_rights(site):
     script = f"""
         test $(id -un) = fleet-job

@@ -13,6 +13,8 @@ from typing import Any
 import pydantic
 import redis
 import structlog
+from redis.asyncio.retry import Retry
+from redis.backoff import NoBackoff
 
 from fleet.model import codec, events, layout
 from fleet.model.attempts import Order
@@ -40,6 +42,7 @@ _FINISHED_KEPT = 10_000
 _SHUTDOWN_S = 20.0
 """How long a stopping worker waits for uploads that are not moving, and then for a Redis that is not answering."""
 _ANSWER_S = 3.0
+_FIRST_TIMEOUTS = 30
 _SILENT_S = 5.0
 _TRIM_EVERY_S = 1.0
 _CONSUMER_STUCK = "its Celery consumer is taking no tasks"
@@ -122,7 +125,11 @@ class Agent:
         node = self.node
         remembered = node.folder / "incarnation"
         try:
-            holder = await node.redis.hget(keys.MEMBERS, node.name)
+            # Redis has just answered. On a busy machine, a first TLS connection can still outlast its timeout.
+            patiently = Retry(NoBackoff(), _FIRST_TIMEOUTS, (redis.TimeoutError,))
+            holder = await patiently.call_with_retry(
+                lambda: node.redis.hget(keys.MEMBERS, node.name), lambda _: asyncio.sleep(0)
+            )
             if holder and not (remembered.exists() and remembered.read_bytes() == holder):
                 before = await node.redis.hget(keys.HEARTBEATS, holder)
                 for _ in range(12):
