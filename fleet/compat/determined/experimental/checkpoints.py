@@ -1,9 +1,9 @@
 """Checkpoints, and choosing among them."""
 
+import abc
 import enum
 import functools
 import os
-from collections.abc import Iterable
 from dataclasses import dataclass
 from datetime import UTC, datetime
 from typing import TYPE_CHECKING, Any
@@ -104,42 +104,54 @@ def step_of(metrics: dict[str, Any]) -> int:
     return int(metrics.get(STEP, metrics.get("batches", 0)))
 
 
-def ordered(
-    checkpoints: Iterable[Checkpoint],
-    searcher: dict[str, Any],
-    sort_by: CheckpointSortBy | str | None,
-    order_by: OrderBy | None,
-) -> list[Checkpoint]:
-    """By default, the best come first. By a metric, those that lack it come last."""
-    if (sort_by is None) != (order_by is None):
-        raise ValueError("give both sort_by and order_by, or neither")
-    if sort_by is None:
-        order_by = order_of(searcher.get("smaller_is_better", True))
-    if isinstance(sort_by, CheckpointSortBy) and sort_by is not CheckpointSortBy.SEARCHER_METRIC:
-        return sorted(checkpoints, key=lambda each: _key(each, sort_by), reverse=order_by is OrderBy.DESC)
-    metric = sort_by if isinstance(sort_by, str) else searcher.get("metric")
+class HasCheckpoints(abc.ABC):
+    """What an experiment and a trial have in common."""
 
-    def merit(checkpoint: Checkpoint) -> tuple[bool, float, str]:
-        value = score(checkpoint._validation, metric, "max" if order_by is OrderBy.DESC else "min")
-        return value is not None, value or 0, checkpoint.report_time
+    config: dict[str, Any]
 
-    return sorted(checkpoints, key=merit, reverse=True)
+    def list_checkpoints(
+        self,
+        sort_by: CheckpointSortBy | str | None = None,
+        order_by: OrderBy | None = None,
+        max_results: int | None = None,
+    ) -> list[Checkpoint]:
+        """By default, the best come first. By a metric, those that lack it come last."""
+        if (sort_by is None) != (order_by is None):
+            raise ValueError("give both sort_by and order_by, or neither")
+        if isinstance(sort_by, CheckpointSortBy) and sort_by is not CheckpointSortBy.SEARCHER_METRIC:
+            found = sorted(self._checkpoints(), key=lambda each: _key(each, sort_by), reverse=order_by is OrderBy.DESC)
+        else:
+            metric = sort_by if isinstance(sort_by, str) else None
+            found = self._by_metric(metric, None if order_by is None else order_by is OrderBy.ASC)
+        return found[:max_results]
 
+    def top_checkpoint(self, sort_by: str | None = None, smaller_is_better: bool | None = None) -> Checkpoint:
+        return self._best_first(sort_by, smaller_is_better)[0]
 
-def best_first(
-    checkpoints: Iterable[Checkpoint], searcher: dict[str, Any], sort_by: str | None, smaller_is_better: bool | None
-) -> list[Checkpoint]:
-    """Only those that have the metric, which is the searcher's by default."""
-    metric = sort_by or searcher.get("metric")
-    is_smaller = searcher.get("smaller_is_better", True) if smaller_is_better is None else smaller_is_better
-    scored = [each for each in checkpoints if score(each._validation, metric) is not None]
-    if not (metric and scored):
+    @abc.abstractmethod
+    def _checkpoints(self) -> list[Checkpoint]: ...
+
+    @property
+    def _searcher(self) -> dict[str, Any]:
+        return dict(self.config.get("searcher", {}))
+
+    def _best_first(self, sort_by: str | None, smaller_is_better: bool | None) -> list[Checkpoint]:
+        """Only those that have the metric."""
+        metric, ordered = sort_by or self._searcher.get("metric"), self._by_metric(sort_by, smaller_is_better)
+        if metric and (scored := [each for each in ordered if score(each._validation, metric) is not None]):
+            return scored
         raise CheckpointNotFound(f"no checkpoint has a validation with a number for {metric!r}")
-    return ordered(scored, searcher, metric, order_of(is_smaller))
 
+    def _by_metric(self, metric: str | None, smaller_is_better: bool | None) -> list[Checkpoint]:
+        """The metric and its direction are the searcher's by default."""
+        metric = metric or self._searcher.get("metric")
+        is_smaller = self._searcher.get("smaller_is_better", True) if smaller_is_better is None else smaller_is_better
 
-def order_of(smaller_is_better: bool) -> OrderBy:
-    return OrderBy.ASC if smaller_is_better else OrderBy.DESC
+        def merit(checkpoint: Checkpoint) -> tuple[bool, float, str]:
+            value = score(checkpoint._validation, metric, "min" if is_smaller else "max")
+            return value is not None, value or 0, checkpoint.report_time
+
+        return sorted(self._checkpoints(), key=merit, reverse=True)
 
 
 def _key(checkpoint: Checkpoint, sort_by: CheckpointSortBy) -> Any:

@@ -1,11 +1,10 @@
 """An experiment: one job, or a sweep."""
 
 from collections.abc import Iterator
-from typing import Any
 
 from fleet.client.job import Job
 from fleet.compat.determined.experimental import checkpoints
-from fleet.compat.determined.experimental.checkpoints import Checkpoint, CheckpointSortBy, OrderBy
+from fleet.compat.determined.experimental.checkpoints import Checkpoint, HasCheckpoints, OrderBy
 from fleet.compat.determined.experimental.trials import State, Trial, TrialSortBy, config_of
 from fleet.launch import determined_ids
 from fleet.model.errors import FleetError
@@ -14,11 +13,10 @@ from fleet.store.jobs.history import FINISHED
 from fleet.system.polling import wait_until
 
 
-class Experiment:
+class Experiment(HasCheckpoints):
     def __init__(self, job: Job) -> None:
         self._job, self.id, self.config = job, determined_ids.number(job.id), config_of(job)
         self.description = self.config.get("description")
-        self._searcher: dict[str, Any] = self.config.get("searcher", {})
         self.reload()
 
     def reload(self) -> None:
@@ -64,23 +62,12 @@ class Experiment:
             return trials[0]
         raise FleetError(f"experiment {job.id} has ended without a trial")
 
-    def list_checkpoints(
-        self,
-        sort_by: CheckpointSortBy | str | None = None,
-        order_by: OrderBy | None = None,
-        max_results: int | None = None,
-    ) -> list[Checkpoint]:
-        return checkpoints.ordered(self._checkpoints(), self._searcher, sort_by, order_by)[:max_results]
-
-    def top_checkpoint(self, sort_by: str | None = None, smaller_is_better: bool | None = None) -> Checkpoint:
-        return self.top_n_checkpoints(1, sort_by, smaller_is_better)[0]
-
     def top_n_checkpoints(
         self, limit: int, sort_by: str | None = None, smaller_is_better: bool | None = None
     ) -> list[Checkpoint]:
         """The best checkpoint of each of the best trials."""
         by_trial: dict[int, Checkpoint] = {}
-        for checkpoint in checkpoints.best_first(self._checkpoints(), self._searcher, sort_by, smaller_is_better):
+        for checkpoint in self._best_first(sort_by, smaller_is_better):
             by_trial.setdefault(checkpoint._trial.id, checkpoint)
         return list(by_trial.values())[:limit]
 

@@ -12,7 +12,7 @@ from fleet.client.job import Job
 from fleet.compat.determined.core.results import STEP, TRAINING, VALIDATION, prefix
 from fleet.compat.determined.errors import CheckpointNotFound
 from fleet.compat.determined.experimental import checkpoints
-from fleet.compat.determined.experimental.checkpoints import Checkpoint, CheckpointSortBy, OrderBy
+from fleet.compat.determined.experimental.checkpoints import Checkpoint, HasCheckpoints
 from fleet.launch import determined_ids, info
 from fleet.model.metrics import as_number
 from fleet.train.trial_progress import INTERIM
@@ -55,7 +55,7 @@ def config_of(job: Job) -> dict[str, Any]:
     return dict(json.loads(spec.get("env", {}).get(info.CONFIG_VARIABLE, "{}")))
 
 
-class Trial:
+class Trial(HasCheckpoints):
     def __init__(self, job: Job) -> None:
         self._job = job
         self.reload()
@@ -107,18 +107,7 @@ class Trial:
     def kill(self) -> None:
         self._job.cancel()
 
-    def list_checkpoints(
-        self,
-        sort_by: CheckpointSortBy | str | None = None,
-        order_by: OrderBy | None = None,
-        max_results: int | None = None,
-    ) -> list[Checkpoint]:
-        return checkpoints.ordered(self._checkpoints(), self._searcher, sort_by, order_by)[:max_results]
-
-    get_checkpoints = list_checkpoints
-
-    def top_checkpoint(self, sort_by: str | None = None, smaller_is_better: bool | None = None) -> Checkpoint:
-        return checkpoints.best_first(self._checkpoints(), self._searcher, sort_by, smaller_is_better)[0]
+    get_checkpoints = HasCheckpoints.list_checkpoints
 
     def select_checkpoint(
         self,
@@ -138,10 +127,6 @@ class Trial:
 
     def __repr__(self) -> str:
         return f"Trial(id={self.id}, job={self._job.id})"
-
-    @property
-    def _searcher(self) -> dict[str, Any]:
-        return dict(self.config.get("searcher", {}))
 
     @functools.cached_property
     def _validations(self) -> dict[int, dict[str, Any]]:
