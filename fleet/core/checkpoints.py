@@ -248,7 +248,7 @@ def add_committed(state: State, out: Decision, job: Job, checkpoint: CommittedCh
     changes.add_row(out, job, CheckpointSettled(checkpoint.attempt, checkpoint.index, checkpoint.path))
     sweeps.report_checkpoint(state, out, job, checkpoint)
     # A job that keeps every checkpoint must not pay for looking through them all at each commit.
-    if job.wanted.keep_checkpoints or job.uncommitted or layout.is_snapshot(checkpoint.id):
+    if job.wanted.keep_checkpoints or job.uncommitted or job.unwanted or layout.is_snapshot(checkpoint.id):
         retention.prune(state, out, job)
 
 

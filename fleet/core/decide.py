@@ -4,6 +4,7 @@ from fleet.core import (
     attempts,
     changes,
     checkpoints,
+    child_jobs,
     crashes,
     dependencies,
     image_pins,
@@ -119,6 +120,7 @@ def _accept(state: State, out: Decision, job: Job) -> None:
     if job.spec.trial and (sweep := state.jobs.get(job.spec.trial.sweep)):
         job.anchor = sweep.anchor
     sweeps.adopt(state, out, job)
+    child_jobs.adopt(state, out, job)
     changes.reindex(state, out, job)
 
 
@@ -205,6 +207,8 @@ def _record_rank(state: State, out: Decision, job: Job, attempt: Attempt, event:
         case events.RankResumed():
             lineage.record_read(out, job, attempt, hidden=event.hidden)
             memory_snapshots.record_read(out, job)
+        case events.DeletionAsked():
+            retention.record_unwanted(state, out, job, attempt, event.folder)
         case events.RankFailed() if rank.status.has_ended and relocation.blames_node(event.failure):
             attempts.record_failure(attempt, event.failure)
         case events.RecoveryOffered() | events.RankRecovered() | events.RecoveryFailed():

@@ -88,6 +88,7 @@ class Index:
         self.snapshots_on: dict[str, dict[str, JobEntry]] = {}
         """Jobs, by each node that has an order for their memory snapshots."""
         self.trials: dict[str, dict[str, JobEntry]] = {}
+        self.children: dict[str, dict[str, JobEntry]] = {}
         self.dependents: dict[str, dict[str, JobEntry]] = {}
         self.by_root: dict[str, dict[str, JobEntry]] = {}
         self.needed: dict[str, dict[str, JobEntry]] = {}
@@ -164,6 +165,7 @@ class Index:
         _add_under_keys(entry, self.by_root, [job.root])
         _add_under_keys(entry, self.needed, sorted(needed_by(job)))
         _add_under_keys(entry, self.trials, [spec.trial.sweep] if spec.trial else [])
+        _add_under_keys(entry, self.children, [job.parent.job_id] if job.parent else [])
         _add_under_keys(entry, self.dependents, job.awaiting)
         _add_under_keys(entry, self.tokens, [live.token for live in job.live])
         _add_under_keys(entry, self.on_node, [rank.node for live in job.live for rank in live.ranks])

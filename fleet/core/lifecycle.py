@@ -7,6 +7,7 @@ from fleet.core import (
     attempts,
     changes,
     checkpoints,
+    child_jobs,
     dependencies,
     index,
     lineage,
@@ -124,6 +125,7 @@ def advance(state: State, out: Decision, job: Job) -> None:
     if job.finished_at is not None:
         retention.release(state, out, job)
         dependencies.notify_dependents(state, out, job)
+        child_jobs.notify_parent(state, out, job)
     deadlines += [job.not_before, job.driver_not_before, *dependencies.deadlines(job), *snapshot_commits.deadlines(job)]
     for attempt in job.live:
         if any(rank.status is RankStatus.SENT for rank in attempt.ranks):
@@ -166,6 +168,8 @@ def _advance_gang(state: State, out: Decision, job: Job, attempt: Attempt) -> No
             job.reason = f"replacing rank {wording.listed(attempt.recovery.joining)}"
         if attempt.yielded and stop == "pause":
             job.reason = f"saving and stopping: {attempt.yielded.text}"
+    elif child_jobs.cancel_all(state, out, job):
+        job.reason = child_jobs.REASON
     elif attempt.pending:
         job.reason = wording.describe_transfers(attempt) or "storing its last checkpoints"
     elif snapshot_commits.is_busy(state, out, job):

@@ -13,6 +13,7 @@ from urllib.parse import unquote
 
 from fleet.core import changes, index
 from fleet.model import layout, limits
+from fleet.model.attempts import Attempt
 from fleet.model.checkpoints import CommittedCheckpoint
 from fleet.model.commands import (
     ClearDeletionMark,
@@ -35,6 +36,14 @@ def prune(state: State, out: Decision, job: Job) -> None:
     """Mark superseded checkpoints, a batch at a time. A batch's successors are checked once, so deletions keep up."""
     if not (job.condemned or job.deleting) and (ids := [each.id for each in _superseded(state, job)]):
         _mark_for_deletion(out, job, ids)
+
+
+def record_unwanted(state: State, out: Decision, job: Job, attempt: Attempt, folder: str) -> None:
+    """The program has asked for a deletion. The latest checkpoint is its resume point, so it waits for a newer one."""
+    folders = {each.id: each.path.rpartition("/")[2] for each in job.checkpoints}
+    folders |= {each.id: part.folder for each in attempt.pending for part in each.parts.values()}
+    job.unwanted = [each for each, name in folders.items() if name == folder or each in job.unwanted]
+    prune(state, out, job)
 
 
 def confirm(state: State, out: Decision, job: Job, event: MarkedForDeletion) -> None:
@@ -169,22 +178,27 @@ def _superseded(state: State, job: Job) -> list[CommittedCheckpoint]:
 
 
 def _surplus(job: Job, lineage: str) -> list[CommittedCheckpoint]:
-    """All but the `keep_checkpoints` best (or newest), the latest, and a resume point that is being fetched."""
+    """All but the `keep_checkpoints` best (or newest), the latest, and a resume point that is being fetched.
+
+    Unwanted checkpoints take up no place among the best or the latest, except for the very latest.
+    """
     spec, ranked = job.wanted, _ranked(job, lineage)
     count = spec.keep_checkpoints or limits.SNAPSHOTS_KEPT
-    keep = {checkpoint.id for checkpoint in job.checkpoints[-spec.keep_latest_checkpoints :]}
+    unwanted = [each for each in job.checkpoints if each.id in job.unwanted and each.lineage == lineage]
+    wanted = [each for each in job.checkpoints if each.id not in job.unwanted]
+    keep = {checkpoint.id for checkpoint in (*wanted[-spec.keep_latest_checkpoints :], job.checkpoints[-1])}
     attempt = job.attempt
     # A node that is still downloading the resume point has a rank with no process yet.
     if attempt and attempt.resume_from and any(r.pid is None and not r.status.has_ended for r in attempt.ranks):
         keep.add(attempt.resume_from.id)
-    return [checkpoint for checkpoint in ranked[:-count] if checkpoint.id not in keep]
+    return [checkpoint for checkpoint in (*ranked[:-count], *unwanted) if checkpoint.id not in keep]
 
 
 def _ranked(job: Job, lineage: str) -> list[CommittedCheckpoint]:
     """The checkpoints that the job's settings allow to be deleted, worst first. A missing score protects one."""
     spec = job.wanted
     sign = 1 if spec.checkpoint_order == "max" else -1
-    members = [each for each in job.checkpoints if each.lineage == lineage]
+    members = [each for each in job.checkpoints if each.lineage == lineage and each.id not in job.unwanted]
     has_scores = any(each.score is not None for each in members)
 
     def is_ranked(checkpoint: CommittedCheckpoint) -> bool:

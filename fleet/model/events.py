@@ -202,6 +202,13 @@ class RankResumed(RankEvent):
     """Whether it has is unknown, because its node cannot see reads of the job's `start_from`."""
 
 
+@_stored_as("DeletionAsked")
+class DeletionAsked(RankEvent):
+    """The program no longer wants those of its job's checkpoints whose folders have this name."""
+
+    folder: str
+
+
 @_stored_as("RankStalled")
 class RankStalled(RankEvent):
     silent_s: float

@@ -7,7 +7,7 @@ from fleet.model.attempts import Attempt
 from fleet.model.checkpoints import CommittedCheckpoint
 from fleet.model.failures import Failure
 from fleet.model.memory_snapshots import JobSnapshots, SnapshotLocation
-from fleet.model.provenance import GitState
+from fleet.model.provenance import GitState, Parent
 from fleet.model.resources import Resources
 from fleet.model.spec import JobSpec
 from fleet.model.tasks import Task
@@ -92,6 +92,8 @@ class Job:
     """Resume points that a node could not read. They stay in storage."""
     republished: list[str] = field(default_factory=list)
     """Manifests that a former leader may still be writing."""
+    unwanted: list[str] = field(default_factory=list)
+    """Checkpoints that its program has asked to have deleted. Some may not be committed yet."""
     condemned: dict[str, str] = field(default_factory=dict)
     """Checkpoints that are marked for deletion, each with the mark that its `MarkedForDeletion` will carry."""
     doomed: list[str] = field(default_factory=list)
@@ -146,6 +148,7 @@ class Job:
     tags: dict[str, str] = field(default_factory=dict)
     git: GitState | None = None
     rerun_of: str | None = None
+    parent: Parent | None = None
     image_digest: str | None = None
     """What its image was at its first attempt, or at the start of its sweep."""
     version: int = 1

@@ -1,4 +1,4 @@
-"""Where a job came from. None of it affects how the job runs, or which named run it continues."""
+"""Where a job came from. None of it affects what the job runs, or which named run it continues."""
 
 from dataclasses import dataclass
 
@@ -12,6 +12,14 @@ class GitState:
 
 
 @dataclass(slots=True, frozen=True)
+class Parent:
+    """The attempt of another job that waits for this one. This one is cancelled if that attempt ends first."""
+
+    job_id: str
+    attempt: int
+
+
+@dataclass(slots=True, frozen=True)
 class Provenance:
     """What a submitter says of a job's source. The owner is not part of it, since the backend decides that."""
 
@@ -20,3 +28,4 @@ class Provenance:
     """The uncommitted changes that may be stored."""
     rerun_of: str | None = None
     """The id of the job that this one repeats."""
+    parent: Parent | None = None

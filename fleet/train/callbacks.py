@@ -72,6 +72,10 @@ class WorkerGroupCallback(Callback):
 class CallersCallback(Callback):
     """Unlike the others, it runs in the process that calls `fit()`."""
 
+    def wants_earlier_results(self) -> bool:
+        """Whether a named run that resumes first gives `after_result` the reports that led to its checkpoint."""
+        return False
+
     def after_result(self, metrics: dict[str, Any], checkpoint: Checkpoint | None) -> None:
         """Called with each of rank 0's reports. If it raises, the job is cancelled."""
 

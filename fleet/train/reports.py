@@ -1,15 +1,17 @@
 """Reading back what a running job has reported."""
 
 import collections
+import contextlib
 import functools
 import json
 import time
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 from fleet.client.checkpoint import Checkpoint
 from fleet.client.result import kept_checkpoints
+from fleet.model.errors import JobNotFoundError
 from fleet.store.documents import Document
 from fleet.train.callbacks import CallersCallback
 from fleet.train.functions import session_or_warn
@@ -18,6 +20,9 @@ if TYPE_CHECKING:
     from fleet.client.job import Job
 
 _FIRST_WAIT_S, _LONGEST_WAIT_S = 0.02, 2.0
+
+_relayed_jobs: set[str] = set()
+"""The jobs whose reports this process has passed on."""
 
 
 @dataclass(frozen=True)
@@ -75,16 +80,48 @@ def relay(job: "Job", hooks: Sequence[CallersCallback]) -> None:
     from fleet.client.follow import follow
 
     console.say(f"training runs as job {job.id}; `fleet logs {job.id}` shows its output")
-    reports = _Reports()
+    reports, is_first = _Reports(), True
+    _relayed_jobs.add(job.id)
     try:
         for update in follow(job._backend, job.id, ["results"]):
             for row in update.rows.get("results", []):
-                for metrics, path in reports.add(row):
-                    for hook in hooks:
-                        hook.after_result(metrics, Checkpoint(path) if path else None)
+                if row["kind"] == "started" and is_first:
+                    is_first, wanting = False, [hook for hook in hooks if hook.wants_earlier_results()]
+                    for report in _leading_to(job, row["resume_from"], update.record["home"]) if wanting else ():
+                        report.give_to(wanting)
+                for report in reports.add(row):
+                    report.give_to(hooks)
     except BaseException:  # A sweep stops its trial with SystemExit.
         job.cancel()
         raise
+
+
+class _Report(NamedTuple):
+    key: tuple[int, int]
+    metrics: dict[str, Any]
+    path: str | None
+
+    def give_to(self, hooks: Sequence[CallersCallback]) -> None:
+        for hook in hooks:
+            hook.after_result(self.metrics, Checkpoint(self.path) if self.path else None)
+
+
+def _leading_to(job: "Job", checkpoint: Document | None, home: str) -> Iterator[_Report]:
+    """The reports of the run's earlier jobs, up to the one that made this checkpoint."""
+    from fleet.client.follow import read_rows
+
+    lineage: list[Document] = []
+    with contextlib.suppress(JobNotFoundError):  # Its record may have been removed.
+        while checkpoint and checkpoint["job_id"] not in {*_relayed_jobs, *(each["job_id"] for each in lineage)}:
+            rows = read_rows(job._backend, checkpoint["job_id"], "results", home)
+            start = next((row for row in rows if row["kind"] == "started"), None)
+            lineage.append(checkpoint)
+            checkpoint = start and start["resume_from"]
+    for last in reversed(lineage):
+        reports = _Reports()
+        _relayed_jobs.add(last["job_id"])
+        for row in read_rows(job._backend, last["job_id"], "results", home):
+            yield from (report for report in reports.add(row) if report.key <= _key(last))
 
 
 class _Reports:
@@ -94,8 +131,8 @@ class _Reports:
         self._expected: set[tuple[int, int]] = set()
         self._paths: dict[tuple[int, int], str | None] = {}
 
-    def add(self, row: Document) -> list[tuple[dict[str, Any], str | None]]:
-        """The reports that this row has made ready, each with its checkpoint's path."""
+    def add(self, row: Document) -> list[_Report]:
+        """The reports that this row has made ready."""
         if row["kind"] == "checkpoint":
             self._paths[_key(row)] = self._paths.get(_key(row)) or row["path"]
         elif row["kind"] == "report" and _key(row) > self._latest:
@@ -110,7 +147,7 @@ class _Reports:
             if key in self._expected and key not in self._paths and row["kind"] != "ended":
                 break
             self._expected.discard(key)
-            ready.append((self._waiting.popleft()["metrics"], self._paths.pop(key, None)))
+            ready.append(_Report(key, self._waiting.popleft()["metrics"], self._paths.pop(key, None)))
         return ready
 
 

@@ -70,8 +70,8 @@ class DataParallelTrainer:
     def _callers_callbacks(self) -> list[callbacks.CallersCallback]:
         return [hook for hook in self.run_config.callbacks or () if isinstance(hook, callbacks.CallersCallback)]
 
-    def _submit(self) -> "Job":
-        from fleet.client.submission import submitting
+    def _submit(self, *, ends_with_caller: bool = False) -> "Job":
+        from fleet.client.submission import parent_job, submitting
 
         if names := self.run_config._for_sweeps_only():
             raise refuse(f"{names[0]} outside a sweep", "give the trainer to a fleet.tune.Tuner, or leave it out")
@@ -92,12 +92,14 @@ class DataParallelTrainer:
 
             inputs = function_inputs.of_trainer(self.train_loop_per_worker, self.train_loop_config, self.datasets)
             packed = dataclasses.replace(packed, inputs=inputs)
+        if ends_with_caller and (parent := parent_job.own_attempt()):
+            packed = dataclasses.replace(packed, provenance=dataclasses.replace(packed.provenance, parent=parent))
         return submitting.submit(packed)
 
     def fit(self) -> Result:
         """Run to the end, showing progress. Raises `TrainingFailedError` if the job does not succeed.
 
-        Ctrl-C cancels the job.
+        Ctrl-C cancels the job. So does the end of the trial or the rank that has called this.
         """
         from fleet.client.display import console
 
@@ -111,12 +113,17 @@ class DataParallelTrainer:
                 "fit() is being called inside a job, whose resources stay reserved while it waits for more; "
                 "start a program that calls fit() with `python`, not with `fleet run`"
             )
+        in_rank = current is not None and not current.simulated
+        is_named_run = self.run_config.name and self.run_config.storage_path
+        if current and in_rank and current.link.greeting["attempt"] > 1 and not (is_named_run or self._start_from()):
+            console.say("the trainer starts over after this restart; to have it resume, give it a name and a storage_path")
+        job = self._submit(ends_with_caller=in_rank)
         if own := self._callers_callbacks():
             from fleet.train import reports
 
-            reports.relay(job := self._submit(), own)
+            reports.relay(job, own)
         else:
-            console.watch(job := self.submit(), quiet=not self.run_config.verbose, totals=self.train_loop_config)
+            console.watch(job, quiet=not self.run_config.verbose, totals=self.train_loop_config)
         return job.result()
 
     def _start_from(self) -> Any:

@@ -6,7 +6,7 @@ import pytest
 
 from fleet.core import retention
 from fleet.model import commands, events, layout, limits
-from fleet.model.checkpoints import CommittedCheckpoint
+from fleet.model.checkpoints import CommittedCheckpoint, Part
 from fleet.model.jobs import Job
 from fleet.model.spec import JobSpec
 from tests.core.harness import kept
@@ -269,3 +269,41 @@ def test_a_job_ends_once_its_deletions_are_answered_even_with_an_error(core):
     assert job.reason == "deleting old checkpoints"
     core.tell(events.DeletionEnded(job.id, first, "denied"))
     assert (job.state, job.warnings) == ("succeeded", [f"could not delete checkpoint {first}: denied"])
+
+
+def ask_to_delete(core, job, index):
+    core.rank(job, events.DeletionAsked, 0, f"at{index}")
+
+
+def save_named(core, job, index, score=None, *, upload=True):
+    checkpoint_id = layout.checkpoint_id(job.id, job.attempt.number, index)
+    core.rank(job, events.PartReported, 0, checkpoint_id, index, index, True, Part(0, 0, f"at{index}", "{}", score))
+    if upload:
+        core.upload(job, 0, checkpoint_id)
+    return checkpoint_id
+
+
+def test_a_checkpoint_that_its_program_deletes_goes_once_it_is_neither_the_latest_nor_needed(core):
+    job = core.submit()
+    for index in (1, 2, 3):
+        save_named(core, job, index)
+    reader = core.submit(start_from=job.checkpoints[1].path)
+    for index in (1, 2, 3, 9):
+        ask_to_delete(core, job, index)
+    assert kept(job) == stored(core) == [2, 3]
+    save_named(core, job, 4)
+    assert kept(job) == stored(core) == [2, 4]
+    core.exit(reader)
+    assert kept(job) == stored(core) == [4]
+
+
+def test_a_checkpoint_that_is_deleted_while_it_uploads_displaces_no_other(core):
+    job = core.submit(keep_checkpoints=1, checkpoint_score="s")
+    save_named(core, job, 1, 5.0)
+    save_named(core, job, 2, 1.0)
+    uploading = save_named(core, job, 3, 9.0, upload=False)
+    ask_to_delete(core, job, 3)
+    core.upload(job, 0, uploading)
+    assert kept(job) == [1, 2, 3]
+    save_named(core, job, 4, 2.0)
+    assert kept(job) == stored(core) == [1, 4]

@@ -131,6 +131,8 @@ class RankMessages:
                 self.scores.add_step(**message)
             case "resumed":
                 self._ctx.send(events.RankResumed(*self._ctx.ids, self._rank))
+            case "delete_checkpoint":
+                self._ctx.send(events.DeletionAsked(*self._ctx.ids, self._rank, str(message["folder"])))
             case "collective":
                 self._collective(reply, **message)
             case "call":

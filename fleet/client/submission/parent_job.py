@@ -8,7 +8,7 @@ from typing import Any
 from fleet.client import connection
 from fleet.client.driver_backend import FOLDER_VARIABLE
 from fleet.model import codec, images
-from fleet.model.provenance import GitState, Provenance
+from fleet.model.provenance import GitState, Parent, Provenance
 from fleet.model.spec import JobSpec
 from fleet.store.jobs import code
 
@@ -16,8 +16,17 @@ _INHERITED = ("python", "pip", "secrets", "pool", "project", "uv", "conda", "ima
 _PACKAGES = ("python", "pip", "uv", "conda")
 
 
+def _submits_to_own_fleet() -> bool:
+    return FOLDER_VARIABLE in os.environ and not (connection.defaults().address or "FLEET_REDIS_URL" in os.environ)
+
+
+def own_attempt() -> Parent | None:
+    """This rank's attempt, unless the jobs that it submits go to another fleet."""
+    return Parent(os.environ["FLEET_JOB_ID"], int(os.environ["FLEET_ATTEMPT"])) if _submits_to_own_fleet() else None
+
+
 def _spec() -> dict[str, Any] | None:
-    if FOLDER_VARIABLE not in os.environ or connection.defaults().address or "FLEET_REDIS_URL" in os.environ:
+    if not _submits_to_own_fleet():
         return None
     record = connection.current().get(os.environ["FLEET_JOB_ID"])
     return with_pinned_image(record["spec"], record.get("image_digest"))

@@ -17,20 +17,23 @@ _UNHEARD_S = 10.0
 """How long the coordinator may take to hear of a checkpoint that a rank has handed over."""
 
 
-def checkpoint_path(uuid: str) -> str:
-    """A checkpoint of this job's own may still be uploading, in which case this waits for its commit."""
+def is_own(uuid: str) -> bool:
+    """Whether this job's trial has made the checkpoint."""
     if not determined_ids.UUID.fullmatch(uuid):
         raise CheckpointNotFound(f"{uuid!r} is not a checkpoint's UUID")
-    experiment = get_experiment()
-    is_own = determined_ids.job_of(uuid) in (experiment.trial_id, os.environ.get("FLEET_JOB_ID", ""))
-    busy_at = time.monotonic()
-    while not (found := determined_ids.find(uuid)) and is_own and time.monotonic() - busy_at < _UNHEARD_S:
+    return determined_ids.job_of(uuid) in (get_experiment().trial_id, os.environ.get("FLEET_JOB_ID", ""))
+
+
+def checkpoint_path(uuid: str) -> str:
+    """A checkpoint of this job's own may still be uploading, in which case this waits for its commit."""
+    may_be_uploading, busy_at = is_own(uuid), time.monotonic()
+    while not (found := determined_ids.find(uuid)) and may_be_uploading and time.monotonic() - busy_at < _UNHEARD_S:
         attempt: Any = connection.current().get(os.environ["FLEET_JOB_ID"])["attempts"][-1]
         busy_at = time.monotonic() if attempt.get("pending") else busy_at
         time.sleep(0.25)
     if found:
         return str(found["path"])
-    if path := determined_ids.find_in_storage(uuid, experiment.config.get("checkpoint_storage", {}), Path.cwd()):
+    if path := determined_ids.find_in_storage(uuid, get_experiment().config.get("checkpoint_storage", {}), Path.cwd()):
         return path
     raise CheckpointNotFound(
         f"there is no checkpoint {uuid}. Fleet prunes a trial's checkpoints as it trains, so to keep more, raise "

@@ -74,7 +74,7 @@ def submit(
         start = later or (given and starting_points.resolve(redis, storage, given))
         job = _new_job(storage, job_id, spec.model_copy(update={"start_from": start}), task, place)
         job.awaiting, job.choosing_start = awaited, later is not None
-        job.owner, job.git, job.rerun_of = owner, provenance.git, provenance.rerun_of
+        job.owner, job.git, job.rerun_of, job.parent = owner, provenance.git, provenance.rerun_of, provenance.parent
         if job.rerun_of and not (spec.code or spec.working_dir or job.features):
             job.features = [features.OWN_FOLDER]
         try:

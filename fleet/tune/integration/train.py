@@ -23,6 +23,11 @@ class TuneReportCallback(CallersCallback):
             raise RuntimeError(
                 "TuneReportCallback reports to a sweep, so make it inside the function that a Tuner runs"
             )
+        self._starts_over = current.progress.trial["reached"].get("training_iteration") is None
+
+    def wants_earlier_results(self) -> bool:
+        """A trial with no checkpoint of its own counts from 1 again, so the sweep would take it for a younger one."""
+        return self._starts_over
 
     def after_result(self, metrics: dict[str, Any], checkpoint: Checkpoint | None) -> None:
         report({**metrics, CHECKPOINT_PATH_KEY: checkpoint.path} if checkpoint else metrics)

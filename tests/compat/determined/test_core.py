@@ -286,3 +286,22 @@ def test_the_client_lists_trials_and_finds_checkpoints(cluster):
 def test_a_number_and_a_uuid_lead_back_to_their_job(job):
     assert determined_ids.job_id(determined_ids.number(job)) == job
     assert determined_ids.job_of(determined_ids.new_uuid(job)) == job
+
+
+def test_a_program_deletes_its_own_checkpoints_but_never_its_resume_point(cluster):
+    source = """
+    with det.core.init() as core:
+        made = {}
+        for step, loss in enumerate([3, 1, 4, 2, 5, 6], 1):
+            with core.checkpoint.store_path({"steps_completed": step}) as (path, made[step]):
+                (path / "step").write_text(str(step))
+            core.train.report_validation_metrics(step, {"loss": loss})
+            if step in (2, 5, 6):
+                core.checkpoint.delete(made[step])
+        core.checkpoint.delete(made[2])
+        core.checkpoint.delete("11111111-1111-4111-8111-111111111111")
+    """
+    job = finished(submit(source, checkpoint_storage={"type": "directory", "container_path": "kept"}))
+    assert [each["metrics"]["step"] for each in job.checkpoints()] == [4, 6]
+    assert sorted(file.read_text() for file in Path("kept").rglob("step")) == ["4", "6"]
+    assert log_of(job).count("a trial can delete only its own") == 1

@@ -1,6 +1,7 @@
 """Reading a job's reports back, in its own ranks and in the trial that started it."""
 
 import os
+import signal
 import tempfile
 from pathlib import Path
 
@@ -9,8 +10,8 @@ import pytest
 import fleet
 from fleet import train, tune
 from fleet.tune.integration.train import TuneReportCallback
-from tests.harness import log_of
-from tests.tune.helpers import history, step_of, sweep
+from tests.harness import log_of, until
+from tests.tune.helpers import Desk, finished, history, reserved, step_of, sweep, trial_job, tuner
 
 
 def report(step):
@@ -55,6 +56,49 @@ def test_a_trainer_inside_a_trial_reports_to_the_sweep_and_ends_with_the_trial(c
     assert fleet.get_job("inner").wait(100) == "cancelled"
     with pytest.raises(RuntimeError, match="inside the function that a Tuner runs"):
         TuneReportCallback()
+
+
+def test_a_killed_trial_takes_its_trainer_with_it_and_its_retry_goes_on_with_every_result(cluster, tmp_path):
+    desk = Desk()
+
+    def loop():
+        start = step_of(train.get_checkpoint())
+        desk.note("trainers", [os.environ["FLEET_JOB_ID"], start])
+        for step in (start + 1, start + 2):
+            report(step)
+        if start < 4:
+            train.get_all_reported_checkpoints()
+            desk.open(f"saved {step}")
+            desk.wait_for("never")
+
+    def trial(config):
+        desk.note("trials", os.getpid())
+        running = train.RunConfig("inner", str(tmp_path), callbacks=[TuneReportCallback()])
+        train.DataParallelTrainer(loop, run_config=running).fit()
+
+    job = tuner(trial, failure_config=tune.FailureConfig(2)).submit()
+    for step in (2, 4):
+        until(lambda step=step: desk.is_open(f"saved {step}") or job.status()["finished_at"], "the trainer's saves")
+        os.kill(desk.notes("trials")[-1], signal.SIGKILL)
+    (result,) = finished(job)
+    assert history(result, "step") == history(result) == [1, 2, 3, 4, 5, 6]
+    trainers = [(fleet.get_job(job_id).status()["state"], start) for job_id, start in desk.notes("trainers")]
+    assert trainers == [("cancelled", 0), ("cancelled", 2), ("succeeded", 4)]
+
+
+def test_a_cancelled_trial_leaves_no_trainer_behind(cluster):
+    desk = Desk()
+
+    def loop():
+        desk.note("trainers", os.environ["FLEET_JOB_ID"])
+        desk.wait_for("never")
+
+    job = tuner(lambda _: train.DataParallelTrainer(loop).fit()).submit()
+    (trainer,) = until(lambda: desk.notes("trainers"), "the trainer")
+    trial_job(job, 0).cancel()
+    job.wait(100)
+    assert fleet.get_job(trainer).status()["state"] == "cancelled"
+    until(lambda: not reserved(cluster), "the resources to come free")
 
 
 def test_lightnings_callback_reports_renamed_metrics_and_no_checkpoint(cluster):

@@ -80,14 +80,13 @@ class CheckpointContext:
                 shutil.rmtree(folder, ignore_errors=True)
 
     def delete(self, storage_id: str) -> None:
-        if self._session:
-            warnings.warn(
-                "checkpoint.delete() deletes nothing: Fleet prunes a trial's checkpoints as it trains, and keeps "
-                "those that save_trial_best and save_trial_latest ask for",
-                stacklevel=2,
-            )
-        else:
+        """In a job it returns at once, and the job's latest checkpoint is kept until there is a newer one."""
+        if self._results is None:
             shutil.rmtree(self._find(storage_id).path)
+        elif lookup.is_own(storage_id):
+            self._results.delete(storage_id)
+        else:
+            warnings.warn(f"checkpoint {storage_id} is kept, since a trial can delete only its own", stacklevel=2)
 
     # Restoring.
 

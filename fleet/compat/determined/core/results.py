@@ -47,8 +47,8 @@ class Results:
         self.step, self._has_old_gate = trial._steps_completed, trial._trial_run_id > 1
         self.validates_first = False
         """The program has been seen to validate and then save, so a save with no validation will not get one."""
-        self.best_scores: list[float] = []
-        """The scores of this attempt's best checkpoints, of which the job keeps `_kept`. Higher is better."""
+        self._best: list[tuple[float, str]] = []
+        """The scores and UUIDs of this attempt's best checkpoints, of which the job keeps `_kept`. Higher is better."""
         self._kept = max(storage.get("save_trial_best", 1), storage.get("save_experiment_best", 0))
         self._known: dict[str, Any] = {}
         self._is_validated = self._lacks_time = False
@@ -90,7 +90,7 @@ class Results:
             self._known |= named if group == TRAINING else metrics
             if group == VALIDATION:
                 self._is_validated, self._lacks_time = True, interim
-            if group == VALIDATION and self._unscored and self._enters_best():
+            if group == VALIDATION and self._unscored and self._enters_best(self._unscored):
                 self._save_again(self._unscored)
             else:
                 self._report(self._row(), is_judged=group == VALIDATION)
@@ -98,7 +98,7 @@ class Results:
     def save(self, draft: staging.Draft, uuid: str, step: int) -> None:
         """Commit a checkpoint that rank 0 has written alone."""
         with self._as_the_rank():
-            self._note_save(step)
+            self._note_save(uuid, step)
             self._unscored = None if self._is_scored() else uuid
             self._report(self._row(), draft, name=uuid, complete=True)
 
@@ -116,7 +116,7 @@ class Results:
                 self._report({STEP: step, INTERIM: True}, draft, name=uuid)
                 peers.gather(None)
                 return
-            self._note_save(step)
+            self._note_save(uuid, step)
             self._unscored, row = None, self._row()
             if not (self._is_scored() or self.validates_first):
                 row[INTERIM] = _MAY_YET_BE_SCORED
@@ -124,6 +124,13 @@ class Results:
             staged = staging.stage(worker, draft, replaces=True)
             peers.gather(None)
             self._report(row, staging.Draft(draft.size, draft.write, staged=staged), name=uuid)
+
+    def delete(self, uuid: str) -> None:
+        with self._lock:
+            self._best = [each for each in self._best if each[1] != uuid]
+            self._unscored = None if self._unscored == uuid else self._unscored
+            self._session.link.tell("delete_checkpoint", folder=uuid)
+            self._session.link.ask("counts")  # The answer shows that the worker has this, should the process end now.
 
     def _move_to(self, step: int) -> None:
         if step != self.step:
@@ -139,17 +146,17 @@ class Results:
     def _score(self) -> float | None:
         return score(self._known, self.metric, self.mode)
 
-    def _note_save(self, step: int) -> None:
+    def _note_save(self, uuid: str, step: int) -> None:
         self._move_to(step)
         self.validates_first |= self._is_validated
-        self._enters_best()
+        self._enters_best(uuid)
 
-    def _enters_best(self) -> bool:
+    def _enters_best(self, uuid: str) -> bool:
         """Whether a checkpoint of this step would be among those that the job keeps. If so, it is counted as one."""
         if (value := self._score()) is None:
             return False
-        bisect.insort(self.best_scores, value)
-        return len(self.best_scores) <= self._kept or self.best_scores.pop(0) < value
+        bisect.insort(self._best, (value, uuid))
+        return len(self._best) <= self._kept or self._best.pop(0)[0] < value
 
     def _save_again(self, uuid: str) -> None:
         """A committed checkpoint's score cannot be changed, so it is committed again, and the first copy is pruned."""
