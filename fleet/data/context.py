@@ -62,6 +62,15 @@ class DataContext:
     execution_options: ExecutionOptions = field(default_factory=ExecutionOptions)
     _current: ClassVar["DataContext | None"] = None
 
+    @property
+    def enable_progress_bars(self) -> bool:
+        """Ray's name for `execution_options.verbose_progress`."""
+        return self.execution_options.verbose_progress
+
+    @enable_progress_bars.setter
+    def enable_progress_bars(self, wanted: bool) -> None:
+        self.execution_options.verbose_progress = wanted
+
     @staticmethod
     def get_current() -> "DataContext":
         """This process's. A dataset takes a copy when it is made, and a trainer when it is."""

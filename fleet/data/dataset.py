@@ -6,12 +6,12 @@ import math
 import os
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
-from typing import Any, NoReturn
+from typing import TYPE_CHECKING, Any, NoReturn
 
 import numpy
 import pyarrow
 
-from fleet.data import batching, columns, counting, derived, memory, partitions, writing
+from fleet.data import absent, batching, columns, counting, derived, memory, partitions, writing
 from fleet.data.blocks import Block
 from fleet.data.context import DataContext
 from fleet.data.iterator import DataIterator, whole_number
@@ -22,6 +22,7 @@ from fleet.model.errors import DataError
 
 _FEWEST_BLOCKS = 64
 """Data in memory is cut into this many, so that shuffling blocks shuffles something."""
+_LARGEST_BATCH_BYTES = 4096 * limits.MIB
 
 Concurrency = int | tuple[int, int] | None
 Folder = str | os.PathLike[str]
@@ -76,7 +77,8 @@ class Dataset:
     ) -> "Dataset":
         """Turn each batch into another. Unless `changes_row_count` says, a trial shows whether rows come and go.
 
-        `zero_copy_batch` has no meaning here: the function may always change its batch in place.
+        After `repartition`, a batch is by default as long as a block. `zero_copy_batch` has no meaning here: the
+        function may always change its batch in place.
         """
         columns.check_format(batch_format)
         function = Function(fn, fn_args or (), fn_kwargs or {}, fn_constructor_args or (), fn_constructor_kwargs or {})
@@ -85,8 +87,8 @@ class Dataset:
 
         def build(_: int | None) -> Plan:
             before = self._plan()
-            usual = HEAVY_ROWS if any(step.usual_rows == HEAVY_ROWS for step in before.transforms) else 1024
-            step = Step("batches", function, processes, 1024, size or usual, batch_format, changes_row_count is None)
+            rows = size or _usual_batch_size(before, whole_blocks=before.repartitioned)
+            step = Step("batches", function, processes, 1024, rows, batch_format, changes_row_count is None)
             plan = replace(before, transforms=(*before.transforms, step))
             return counting.counted(plan, len(plan.transforms)) if changes_row_count else plan
 
@@ -127,7 +129,14 @@ class Dataset:
         def flatten(batch: Any) -> Any:
             return columns.from_rows([made for row in columns.to_rows(batch) for made in fn(row)])
 
-        return self.map_batches(flatten, concurrency=concurrency, changes_row_count=True)
+        function, processes = Function(flatten), _processes(concurrency)
+
+        def build(_: int | None) -> Plan:
+            before = self._plan()
+            step = Step("batches", function, processes, 1024, _usual_batch_size(before, whole_blocks=False), "default")
+            return counting.counted(replace(before, transforms=(*before.transforms, step)), len(before.transforms) + 1)
+
+        return self._derive(build)
 
     def drop_columns(self, cols: str | Sequence[str]) -> "Dataset":
         names, schema = [cols] if isinstance(cols, str) else list(cols), self.schema()
@@ -272,6 +281,8 @@ class Dataset:
         If the folder has files, `mode` says what to do: "append", "overwrite", "error" or "ignore". Further keywords,
         such as `compression`, go to Arrow's `ParquetWriter`.
         """
+        if "partition_cols" in arrow_parquet_args:
+            raise TypeError("write_parquet has no partition_cols; filter each value's rows into a folder NAME=VALUE")
         self._write(path, "parquet", writing.parquet(arrow_parquet_args), mode, min_rows_per_file)
 
     def write_csv(self, path: Folder, *, mode: str = "append", min_rows_per_file: int | None = None) -> None:
@@ -326,6 +337,11 @@ class Dataset:
 
     def __iter__(self) -> NoReturn:
         raise TypeError("loop over its iter_batches(), iter_torch_batches() or iter_rows(); count() gives its length")
+
+    if not TYPE_CHECKING:  # A type checker would take any name to exist.
+
+        def __getattr__(self, name: str) -> NoReturn:
+            raise AttributeError(absent.explain(name), name=name, obj=self)
 
     def __copy__(self) -> "Dataset":
         clone = object.__new__(type(self))
@@ -411,11 +427,26 @@ def subdivided(blocks: Sequence[Block], count: int | None) -> list[Block]:
     return parts
 
 
+def _usual_batch_size(plan: Plan, *, whole_blocks: bool) -> int:
+    """A program asks for one block so that its function sees every row, as to number them or to take their mean."""
+    if any(step.usual_rows == HEAVY_ROWS for step in plan.transforms):
+        return HEAVY_ROWS
+    if not (whole_blocks and plan.rows):
+        return 1024
+    if (largest := max(block.size for block in plan.blocks)) > _LARGEST_BATCH_BYTES:
+        raise DataError(
+            f"after repartition a batch is a whole block, which here is {largest // limits.MIB} MiB; give "
+            "map_batches a batch_size, repartition afterwards, or ask for more blocks"
+        )
+    return max(block.rows for block in plan.blocks)
+
+
 def _with_column(batch: Any, name: str, fn: Callable[[Any], Any]) -> Any:
     values = fn(batch)
     if isinstance(batch, pyarrow.Table):
         return {**columns.from_batch(batch), name: values}
-    batch[name] = values
+    # pandas would match a Series to the batch by its labels, and leave gaps where it has others.
+    batch[name] = values.set_axis(batch.index) if hasattr(values, "set_axis") and hasattr(batch, "index") else values
     return batch
 
 

@@ -31,7 +31,7 @@ def recut(plan: Plan, sizes: Sequence[int]) -> Plan:
             if used == current.rows:
                 current, used = next(source, None), 0
         blocks.append(derived.Joined(tuple(parts)) if len(parts) > 1 else parts[0])
-    return replace(plan, blocks=tuple(blocks))
+    return replace(plan, blocks=tuple(blocks), repartitioned=True)
 
 
 def split(plan: Plan, sizes: Sequence[int]) -> list[Plan]:

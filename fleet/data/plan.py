@@ -35,6 +35,8 @@ class Plan:
     """The memory for shuffling rows. With 0, only the blocks are shuffled."""
     expansion: int = 1
     """How many times larger the rows are in memory than their blocks say. It is measured for a shuffle."""
+    repartitioned: bool = False
+    """The user has chosen the size of its blocks."""
 
     @functools.cached_property
     def rows(self) -> int:

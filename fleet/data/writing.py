@@ -41,7 +41,7 @@ def write(
     """Write files of these numbers of rows. After a failure, the folder is left as it was."""
     if (mode := getattr(mode, "value", mode)) not in _MODES:
         raise ValueError(f"mode must be one of {', '.join(_MODES)}, not {mode!r}")
-    storage = open_storage(absolute(path))
+    storage = open_storage(absolute(os.fspath(path).removeprefix("local://")))
     before = [] if mode == "append" else storage.keys("")
     if before and mode == "ignore":
         return
@@ -114,8 +114,16 @@ def csv() -> Writer:
 def json_lines(pieces: Iterator[Columns], file: Path) -> Iterator[None]:
     with file.open("w") as opened:
         for piece in pieces:
-            opened.writelines(json.dumps(row, default=_for_json) + "\n" for row in columns.to_rows(piece))
+            opened.writelines(map(_json_line, columns.to_rows(piece)))
     yield
+
+
+def _json_line(row: dict[str, Any]) -> str:
+    """NaN is a gap, and is written as null, since JSON has no NaN."""
+    text = json.dumps(row, default=_for_json)
+    if "NaN" in text:
+        text = json.dumps(json.loads(text, parse_constant=lambda word: None if word == "NaN" else float(word)))
+    return text + "\n"
 
 
 def arrays(column: str) -> Writer:

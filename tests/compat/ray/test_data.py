@@ -34,6 +34,41 @@ def test_repartition_keeps_the_rows_and_their_order(options, blocks):
     assert (rows.num_blocks(), ids(rows)) == (blocks, [number for number in range(100) if number % 3 != 1])
 
 
+def test_an_added_series_is_taken_in_its_order_whatever_its_labels():
+    rows = data.range(3).add_column("back", lambda batch: batch["id"][::-1])
+    rows = rows.add_column("by_name", lambda batch: batch.set_index(batch["id"].astype(str))["id"])
+    assert [(row["back"], row["by_name"]) for row in rows.take_all()] == [(2, 0), (1, 1), (0, 2)]
+
+
+def test_after_repartition_a_function_is_given_whole_blocks():
+    def lengths(rows, **options):
+        return ids(rows.map_batches(lambda batch: {"id": [len(batch["id"])]}, **options))
+
+    rows = data.range(6000).filter(lambda row: row["id"] % 2)
+    assert lengths(rows.repartition(1)) == [3000]
+    assert lengths(rows.repartition(2)) == [1500, 1500]
+    assert lengths(rows.repartition(1), batch_size=2000) == [2000, 1000]
+    assert lengths(data.range(6000).repartition(1).filter(lambda row: row["id"] % 2)) == [3000]
+    numbered = rows.repartition(1).add_column("id", lambda batch: range(len(batch)))
+    assert ids(numbered) == list(range(3000))
+    with pytest.raises(data.DataError, match="give map_batches a batch_size"):
+        lengths(data.range(10**10).repartition(1))
+
+
+def test_a_method_that_is_absent_says_what_to_use_instead():
+    with pytest.raises(AttributeError, match=r"has no groupby\. Do that on to_pandas"):
+        data.range(1).groupby("id")
+    with pytest.raises(TypeError, match="has no partition_cols"):
+        data.range(1).write_parquet("out", partition_cols=["id"])
+
+
+def test_gaps_are_written_as_json_that_any_parser_reads():
+    rows = data.from_numpy({"x": numpy.array([[numpy.nan, 1.0]]), "text": numpy.array(["NaN"])})
+    rows.write_json(f"local://{Path.cwd()}/out")
+    (file,) = Path("out").iterdir()
+    assert file.read_text() == '{"x": [null, 1.0], "text": "NaN"}\n'
+
+
 def test_splits_share_no_row_and_lose_none():
     assert list(map(ids, data.range(7).split(3))) == [[0, 1, 2], [3, 4], [5, 6]]
     assert list(map(ids, data.range(7).split(3, equal=True))) == [[0, 1], [2, 3], [4, 5]]
