@@ -2,12 +2,17 @@
 
 import dataclasses
 import sys
-from collections.abc import Callable
-from typing import Any, NoReturn
+from collections.abc import Callable, Mapping
+from typing import TYPE_CHECKING, Any, NoReturn
 
 from fleet.client.result import Result
+from fleet.model import layout
+from fleet.system.settings import absolute
 from fleet.train import torch as fleet_torch
 from fleet.train.config import RunConfig, refuse
+
+if TYPE_CHECKING:
+    from fleet.tune import Tuner
 
 __all__ = ["TorchTrainer"]
 
@@ -31,11 +36,26 @@ class TorchTrainer(fleet_torch.TorchTrainer):
             return super().fit()
         from fleet.tune import Tuner
 
-        space = {"train_loop_config": dict(self.train_loop_config or {})}
-        (result,) = Tuner(self, param_space=space, run_config=self._sweeps_config).fit()
+        config, space = self._sweeps_config, {"train_loop_config": dict(self.train_loop_config or {})}
+        (result,) = (self._unfinished(config, space) or Tuner(self, param_space=space, run_config=config)).fit()
         if result.error:
             raise result.error
         return result
+
+    def _unfinished(self, config: RunConfig, space: dict[str, Any]) -> "Tuner | None":
+        """The earlier sweep of this name, if it was cut short and has a checkpoint to go on from."""
+        from fleet.tune import Tuner
+
+        if not (config.name and config.storage_path):
+            return None
+        if not Tuner.can_restore(path := layout.run_folder(absolute(config.storage_path), config.name)):
+            return None
+        results = Tuner.restore(path).get_results()
+        if len(results) != 1 or results[0].state == "succeeded" or results[0].checkpoint is None:
+            return None
+        tuner = Tuner.restore(path, self, resume_errored=results[0].state == "failed", param_space=space)
+        tuner._require_same({"stop": config.stop} if isinstance(config.stop, Mapping) else {}, constants=True)
+        return tuner
 
     @classmethod
     def can_restore(cls, path: object, storage_filesystem: None = None) -> bool:

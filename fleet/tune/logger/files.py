@@ -8,53 +8,29 @@ import csv
 import functools
 import io
 import json
-import os
 import tempfile
 import time
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
-from fleet.client import driver_backend
 from fleet.client.display.trial_table import csv_field
 from fleet.client.driver_backend import persistently
 from fleet.model.metrics import flatten
-from fleet.store.documents import Document
 from fleet.store.feeds.trials import TrialRecord, Trials
 from fleet.store.objects.storage import open_storage
 from fleet.tune.experiment import Trial
 from fleet.tune.logger.base import LoggerCallback
+from fleet.tune.logger.journal import Journal
 
 _WRITE_EVERY_S = 10.0
 _WRITE_SHARE = 0.02
 """The share of the driver's time that a logger may spend on unfinished trials. Files grow, so writes get rarer."""
 
 
-class _Journal:
-    """Reads on from where it last stopped, through the sweeps that this one restores and then this one."""
-
-    def __init__(self) -> None:
-        self._backend = driver_backend.current()
-        self.record = persistently(lambda: self._backend.get(os.environ["FLEET_JOB_ID"]))
-        self._runs, self._cursor = [*self.record["spec"]["sweep"]["earlier"], self.record["id"]], 0
-
-    def new_rows(self) -> Iterator[Document]:
-        while True:
-            entries = persistently(
-                lambda: self._backend.read(self._runs[0], "results", self._cursor, self.record["home"])
-            )
-            for number, data in entries:
-                yield from json.loads(data)
-                self._cursor = number
-            if not entries:
-                if len(self._runs) == 1:
-                    return
-                self._runs, self._cursor = self._runs[1:], 0
-
-
 class _Histories:
     def __init__(self) -> None:
-        self._journal = _Journal()
+        self._journal = Journal()
         self._table = Trials(self._journal.record, histories=True)
 
     def of(self, trials: list[Trial]) -> list[TrialRecord]:
@@ -135,10 +111,10 @@ class TBXLoggerCallback(_FileLogger):
         super().__init__()
 
     @functools.cached_property
-    def _export(self) -> tuple[_Journal, Any, tempfile.TemporaryDirectory[str]]:
+    def _export(self) -> tuple[Journal, Any, tempfile.TemporaryDirectory[str]]:
         from fleet.client import tensorboard_export
 
-        journal, folder = _Journal(), tempfile.TemporaryDirectory(prefix="tensorboard-")
+        journal, folder = Journal(), tempfile.TemporaryDirectory(prefix="tensorboard-")
         return journal, tensorboard_export._SweepRuns(Path(folder.name), journal.record), folder
 
     def _files(self, trials: list[Trial]) -> Iterator[tuple[str, dict[str, bytes]]]:

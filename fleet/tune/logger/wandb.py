@@ -48,6 +48,9 @@ class WandbLoggerCallback(trackers.TrackerCallback):
         if self.kwargs.get("dir"):
             self.kwargs["dir"] = os.path.abspath(self.kwargs["dir"])
 
+    def _knows_positions(self) -> bool:
+        return (self.kwargs["mode"] or os.environ.get("WANDB_MODE")) not in ("offline", "dryrun", "disabled")
+
     def _open(self, trial: Trial) -> tuple[Any, str | None]:
         wandb, sweep = _wandb(), trial.trial_id.rpartition("-")[0]
         # The driver's output and its machine's load belong to no one trial.

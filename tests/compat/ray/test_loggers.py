@@ -13,12 +13,13 @@ from tensorboard.backend.event_processing.event_accumulator import EventAccumula
 from wandb.proto.wandb_internal_pb2 import Record
 
 from fleet import train, tune
+from fleet.model.errors import SpecError
 from fleet.store.objects.storage import open_storage
 from fleet.tune.logger import CSVLoggerCallback, JsonLoggerCallback, TBXLoggerCallback, trackers
 from fleet.tune.logger.mlflow import MLflowLoggerCallback, setup_mlflow
 from fleet.tune.logger.wandb import WandbLoggerCallback, setup_wandb
 from tests.harness import log_of, until
-from tests.tune.helpers import Desk, finished, over, save, steps_to, tuner
+from tests.tune.helpers import Desk, finished, over, save, steps_to, sweep, tuner
 
 
 def wandb_records(file):
@@ -158,6 +159,79 @@ def test_results_wait_for_a_tracker_that_is_away_and_the_sweep_goes_on(cluster):
     finished(job)
     assert desk.notes("sent") == [0, 1, 2, "succeeded"]
     assert "the tracker is away" in str(job.status()["warnings"])
+
+
+def test_a_new_driver_sends_the_results_that_were_waiting_in_the_lost_one(cluster, tmp_path):
+    desk, store = Desk(), str(tmp_path / "mlruns")
+
+    class Away(MLflowLoggerCallback):
+        def _send(self, run, result, position):
+            if result["step"] > 1 and not desk.is_open("killed"):
+                raise ConnectionError("the tracker is away")
+            super()._send(run, result, position)
+
+    class Killer(tune.Callback):
+        def on_trial_result(self, iteration, trials, trial, result, **info):
+            if (trial.config["x"], result["step"]) == (2, 3) and not desk.is_open("killed"):
+                desk.open("killed")
+                os.kill(os.getpid(), signal.SIGKILL)
+
+    callbacks = [Away(store, experiment_name="e"), Killer()]
+    sweep(lambda _: ({"step": n} for n in (1, 2, 3, 4)), over(1, 2), callbacks=callbacks, max_concurrent_trials=1)
+    client = MlflowClient(store)
+    runs = [run.info for run in client.search_runs([client.get_experiment_by_name("e").experiment_id])]
+    logged = [(run.status, [each.value for each in client.get_metric_history(run.run_id, "step")]) for run in runs]
+    assert logged == [("FINISHED", [1, 2, 3, 4])] * 2
+
+
+def test_a_run_that_the_tracker_refuses_holds_up_no_other(cluster):
+    desk = Desk()
+
+    class Refusing(trackers.TrackerCallback):
+        def _open(self, trial):
+            if trial.config["x"] == 1:
+                raise ValueError("the run has been deleted")
+            return trial.config["x"], None
+
+        def _send(self, run, result, position):
+            desk.note("sent", run)
+
+        def _close(self, run, trial, ending):
+            pass
+
+    sweep(lambda _: {"step": 1}, over(1, 2), callbacks=[Refusing()], max_concurrent_trials=1)
+    assert desk.notes("sent") == [2]
+
+
+@pytest.mark.parametrize("in_driver", [False, True])
+def test_a_named_run_that_is_started_again_resumes_and_stays_one_run(cluster, tmp_path, in_driver):
+    from fleet.compat.ray.for_torch import TorchTrainer
+
+    desk, store = Desk(), str(tmp_path / "mlruns")
+
+    def loop(config):
+        own = None if in_driver else setup_mlflow({}, store, experiment_name="e", create_experiment_if_not_exists=True)
+        for step in steps_to(3):
+            assert step < 3 or desk.is_open("repaired")
+            if own:
+                own.log_metric("step", step, step=step)
+            save(step)
+
+    def fit(lr):
+        callbacks = [MLflowLoggerCallback(store, experiment_name="e")] if in_driver else None
+        running = train.RunConfig("run", str(tmp_path), callbacks=callbacks, verbose=0)
+        return TorchTrainer(loop, train_loop_config={"lr": lr}, run_config=running).fit()
+
+    with pytest.raises(train.TrainingFailedError):
+        fit(1)
+    desk.open("repaired")
+    with pytest.raises(SpecError, match="lr"):
+        fit(2)
+    assert fit(1).metrics["step"] == 3
+    client = MlflowClient(store)
+    (run,) = client.search_runs([client.get_experiment_by_name("e").experiment_id])
+    assert [each.value for each in client.get_metric_history(run.info.run_id, "step")] == [1, 2, 3]
+    assert run.info.status == "FINISHED"
 
 
 def test_keys_are_not_stored_with_the_sweep(monkeypatch):
