@@ -123,3 +123,19 @@ def test_a_checkpoint_in_determineds_format_starts_a_trial_and_loads_outside_one
 def test_invalid_hyperparameters_end_a_trial_without_failing_it(cluster):
     source = "class Trial(Base):\n    def __init__(self, context):\n        raise det.InvalidHP('too wide')"
     assert "invalid hyperparameters: too wide" in log_of(finished(submit(TRIAL + source, "program:Trial", **SETTINGS)))
+
+
+def test_a_trial_that_calls_horovod_reduces_over_its_ranks(cluster):
+    source = """
+from determined.horovod import hvd
+
+class Trial(Base):
+    def train_batch(self, batch, epoch_idx, batch_idx):
+        own = torch.tensor([1.0 + hvd.rank()], requires_grad=True)
+        mean, total = hvd.allreduce(own, name="count"), hvd.allreduce(own, op=hvd.Sum)
+        total.backward()
+        print("reduced", hvd.size(), mean.item(), total.item(), own.grad.item(), own.item() - RANK)
+        return super().train_batch(batch, epoch_idx, batch_idx)
+"""
+    job = finished(submit(TRIAL + source, "program:Trial", 2, **{**SETTINGS, "searcher": {"max_length": 1}}))
+    assert log_of(job).count("reduced 2 1.5 3.0 2.0 1.0") == 2
