@@ -16,6 +16,7 @@ from fleet.core import (
     attempts,
     changes,
     index,
+    late_scores,
     lineage,
     memory_snapshots,
     name_clashes,
@@ -244,6 +245,8 @@ def record_commit(state: State, out: Decision, job: Job, event: ManifestWritten)
 
 def add_committed(state: State, out: Decision, job: Job, checkpoint: CommittedCheckpoint) -> None:
     retention.remember(out, job, checkpoint)
+    if checkpoint.awaits_score:
+        late_scores.stop_waiting(out, job, but_for=late_scores.MOST_AWAITING)
     job.found = [each for each in job.found if each.id != checkpoint.id]
     changes.add_row(out, job, CheckpointSettled(checkpoint.attempt, checkpoint.index, checkpoint.path))
     sweeps.report_checkpoint(state, out, job, checkpoint)
@@ -310,7 +313,7 @@ def _commit(out: Decision, job: Job, attempt: Attempt, pending: PendingCheckpoin
         _drop(out, job, attempt, pending, why)
         return
     _require_features(job, attempt, contents)
-    if _why_unscored(job, parts[0]) == "missing":
+    if _why_unscored(job, parts[0]) == "missing" and not _expects_late_score(job, parts[0]):
         warn_of_missing_score(out, job, pending.id)
     manifest = Manifest(
         id=pending.id,
@@ -398,6 +401,7 @@ def _drop(out: Decision, job: Job, attempt: Attempt, pending: PendingCheckpoint,
 
 def _describe(job: Job, attempt: Attempt, pending: PendingCheckpoint) -> CommittedCheckpoint:
     lead = pending.parts[min(pending.parts)]
+    is_late = _expects_late_score(job, lead)
     return CommittedCheckpoint(
         id=pending.id,
         number=job.next_checkpoint if pending.number is None else pending.number,
@@ -406,11 +410,16 @@ def _describe(job: Job, attempt: Attempt, pending: PendingCheckpoint) -> Committ
         index=pending.index,
         path="",
         score=lead.score,
-        unscored=_why_unscored(job, lead),
+        unscored="interim" if is_late and pending.validation_passed else _why_unscored(job, lead),
         position=lead.position,
         lineage=lineage.of(job, attempt, lead),
         empty=all(part.empty for part in pending.parts.values()),
+        awaits_score=is_late and not pending.validation_passed,
     )
+
+
+def _expects_late_score(job: Job, lead: Part) -> bool:
+    return _why_unscored(job, lead) == "missing" and json.loads(lead.metrics).get("interim") == metrics.AWAITS_SCORE
 
 
 def _why_unscored(job: Job, lead: Part) -> metrics.Unscored | None:

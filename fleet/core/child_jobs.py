@@ -25,7 +25,7 @@ def adopt(state: State, out: Decision, job: Job) -> None:
 def cancel_all(state: State, out: Decision, parent: Job) -> bool:
     """Call once the parent's ranks have exited. Returns whether any of its children has yet to finish."""
     entries = index.of(state).children.get(parent.id, {}).values()
-    children = [entry.job for entry in entries if _parent_of(state, entry.job) is parent]
+    children = [entry.job for entry in entries if entry.job.owner == parent.owner]
     for job in sorted(children, key=lambda each: each.sequence):
         _cancel(state, out, job)
     return bool(children)

@@ -3,7 +3,7 @@
 This reads as little as possible of the job's record, since the record may be the cause. Nothing is deleted.
 """
 
-from fleet.core import attempts, changes, dependencies, index, memory_snapshots, sweeps
+from fleet.core import attempts, changes, child_jobs, dependencies, index, memory_snapshots, sweeps
 from fleet.model.attempts import RankStatus
 from fleet.model.commands import ClearDeletionMark, Decision
 from fleet.model.events import DecisionFailed
@@ -37,6 +37,8 @@ def fail_job(state: State, out: Decision, event: DecisionFailed) -> None:
     state.due.pop(job.id, None)
     sweeps.report_state(state, out, job)
     dependencies.notify_dependents(state, out, job)
+    child_jobs.notify_parent(state, out, job)
+    child_jobs.cancel_all(state, out, job)
     for trial in sweeps.trials_of(state, job):
         trial.outcome, trial.steering.abandoned = trial.outcome or "cancelled", True
         changes.mark_dirty(state, out, trial)

@@ -9,6 +9,7 @@ from fleet.core import (
     dependencies,
     image_pins,
     index,
+    late_scores,
     lifecycle,
     lineage,
     membership,
@@ -207,6 +208,9 @@ def _record_rank(state: State, out: Decision, job: Job, attempt: Attempt, event:
         case events.RankResumed():
             lineage.record_read(out, job, attempt, hidden=event.hidden)
             memory_snapshots.record_read(out, job)
+        case events.Validated():
+            late_scores.record(out, job, attempt, event)
+            retention.prune(state, out, job)
         case events.DeletionAsked():
             retention.record_unwanted(state, out, job, attempt, event.folder)
         case events.RankFailed() if rank.status.has_ended and relocation.blames_node(event.failure):

@@ -10,6 +10,7 @@ from fleet.core import (
     child_jobs,
     dependencies,
     index,
+    late_scores,
     lineage,
     memory_snapshots,
     quarantine,
@@ -187,6 +188,7 @@ def _advance_gang(state: State, out: Decision, job: Job, attempt: Attempt) -> No
         _count_time(out, job, attempt)
         _retry_or_conclude(state, out, job, attempt)
         lineage.explain_end(out, job, attempt)
+        late_scores.stop_waiting(out, job)
         retention.prune(state, out, job)
         failures = [replace(failure) for failure in attempt.failures]  # The next attempt shortens the originals.
         changes.add_row(out, job, AttemptEnded(attempt.number, failures, last=bool(job.outcome)))

@@ -93,6 +93,8 @@ class CommittedCheckpoint:
     lineage: str = ""
     """See `fleet.core.lineage`."""
     empty: bool = False
+    awaits_score: bool = False
+    """See `fleet.core.late_scores`."""
 
 
 @dataclass(slots=True)
@@ -133,6 +135,8 @@ class PendingCheckpoint:
     """Each rank's names, until they have been compared. None stands for a list in storage."""
     comparing: bool = False
     clashes: Clashes | None = None
+    validation_passed: bool = False
+    """Its program has since validated its step, or a later one."""
 
     @property
     def decided(self) -> Manifest | None:

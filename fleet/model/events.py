@@ -209,6 +209,14 @@ class DeletionAsked(RankEvent):
     folder: str
 
 
+@_stored_as("Validated")
+class Validated(RankEvent):
+    """A validation that has come after its step's checkpoint. The score is None if it ranks no checkpoint."""
+
+    step: int
+    score: float | None
+
+
 @_stored_as("RankStalled")
 class RankStalled(RankEvent):
     silent_s: float

@@ -83,6 +83,10 @@ def has_reached(metrics: Mapping[str, Any], thresholds: Mapping[str, float]) -> 
     )
 
 
+AWAITS_SCORE = "unranked"
+"""A value of the metric `interim`, for a checkpoint whose validation may follow it."""
+
+
 def why_unscored(metrics: Mapping[str, Any], name: str | None) -> Unscored | None:
     if name is None or score(metrics, name) is not None:
         return None

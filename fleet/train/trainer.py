@@ -116,7 +116,7 @@ class DataParallelTrainer:
         in_rank = current is not None and not current.simulated
         is_named_run = self.run_config.name and self.run_config.storage_path
         if current and in_rank and current.link.greeting["attempt"] > 1 and not (is_named_run or self._start_from()):
-            console.say("the trainer starts over after this restart; to have it resume, give it a name and a storage_path")
+            console.say("the trainer starts over after this restart; with a name and a storage_path, it would resume")
         job = self._submit(ends_with_caller=in_rank)
         if own := self._callers_callbacks():
             from fleet.train import reports

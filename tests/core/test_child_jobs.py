@@ -47,6 +47,17 @@ def test_a_waiting_child_ends_when_its_parents_node_is_lost(core, parent):
     assert (parent.state, child.state) == ("queued", "cancelled")
 
 
+def test_a_bug_that_fails_one_of_them_leaves_the_other_neither_running_nor_waiting(core, parent):
+    first = child_of(core, parent)
+    core.crash(parent)
+    core.tell(events.DecisionFailed(first.id, "a bug"))
+    second = child_of(core, parent, attempt=2)
+    assert second.state == "running"
+    core.tell(events.DecisionFailed(parent.id, "a bug"))
+    core.settle()
+    assert second.state == "cancelled"
+
+
 def test_a_child_that_comes_late_or_is_another_users_never_starts(core, parent):
     assert child_of(core, parent, owner="another").state == "cancelled"
     core.crash(parent)

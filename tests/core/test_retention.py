@@ -307,3 +307,33 @@ def test_a_checkpoint_that_is_deleted_while_it_uploads_displaces_no_other(core):
     assert kept(job) == [1, 2, 3]
     save_named(core, job, 4, 2.0)
     assert kept(job) == stored(core) == [1, 4]
+
+
+def save_before_validating(core, job, step, *, upload=True):
+    checkpoint_id = core.report(job, 0, step, complete=True, step=step, metrics='{"interim": "unranked"}')
+    if upload:
+        core.upload(job, 0, checkpoint_id)
+    return checkpoint_id
+
+
+@pytest.mark.parametrize("committed", [False, True])
+def test_a_checkpoint_is_ranked_by_a_validation_that_comes_after_it(core, committed):
+    job = core.submit(keep_checkpoints=1, checkpoint_score="s")
+    ids = [save_before_validating(core, job, step, upload=committed) for step in (1, 2, 3, 4)]
+    core.rank(job, events.Validated, 0, 2, 9.0)
+    for checkpoint_id in () if committed else ids:
+        core.upload(job, 0, checkpoint_id)
+    assert kept(job) == [2, 3, 4]
+    core.rank(job, events.Validated, 0, 3, 1.0)
+    assert (kept(job), stored(core), job.warnings) == ([2, 4], [2, 4], [])
+
+
+def test_few_checkpoints_wait_for_validations_that_never_come_and_none_after_their_attempt(core):
+    job = core.submit(keep_checkpoints=1, checkpoint_score="s", max_failures=1)
+    for step in range(1, 9):
+        save_before_validating(core, job, step)
+    assert kept(job) == [4, 5, 6, 7, 8]
+    core.crash(job)
+    assert kept(job) == [8]
+    core.rank(job, events.Validated, 0, 8, 9.0)
+    assert job.checkpoints[0].score == 9.0

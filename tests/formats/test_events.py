@@ -7,7 +7,7 @@ SAME_AS_THE_CLASS = """
     Lent NodeJoined NodeGone RankClaimed RankFailed RankExited RankResumed RankStalled RankRevived RankInspected
     RankPassed PartReported PartStored Uploading Troubled TookOver Tick StartChosen PartNamed PartListed
     NamesCompared Transferring PartHeld SnapshotCopied SnapshotUploaded SnapshotNamed
-    RecoveryOffered RankRecovered RecoveryFailed ImageResolved DeletionAsked
+    RecoveryOffered RankRecovered RecoveryFailed ImageResolved DeletionAsked Validated
 """
 RENAMED = {
     events.StorageChecked: "Found",

@@ -13,6 +13,7 @@ import pydantic_core
 from fleet.model import codec, events, layout
 from fleet.model.errors import DamagedCheckpointError
 from fleet.model.failures import Failure
+from fleet.model.metrics import rankable
 from fleet.model.recovery import LOST_PART
 from fleet.store.checkpoints.restoring import Span
 from fleet.train.trial_progress import METRIC_VARIABLE
@@ -133,6 +134,9 @@ class RankMessages:
                 self._ctx.send(events.RankResumed(*self._ctx.ids, self._rank))
             case "delete_checkpoint":
                 self._ctx.send(events.DeletionAsked(*self._ctx.ids, self._rank, str(message["folder"])))
+            case "validated":
+                value = rankable(message["score"])
+                self._ctx.send(events.Validated(*self._ctx.ids, self._rank, int(message["step"]), value))
             case "collective":
                 self._collective(reply, **message)
             case "call":

@@ -153,8 +153,7 @@ def test_the_best_checkpoint_is_kept_although_its_validation_comes_after_it(clus
                 core.train.report_validation_metrics(step, {"loss": loss})
     """
     job = finished(submit(source, LAYER + "python3 program.py", slots))
-    expected = [2, 5] if slots == 1 else [1, 2, 3, 4, 5]
-    until(lambda: [each["metrics"]["step"] for each in job.checkpoints()] == expected, "pruning")
+    assert ([each["metrics"]["step"] for each in job.checkpoints()], job.status()["warnings"]) == ([2, 5], [])
     client = """
     import sys
     from determined.experimental import client
@@ -245,7 +244,7 @@ def test_outside_a_job_checkpoints_are_folders_and_what_is_absent_is_named():
             (path / "file").write_text("kept")
         with core.checkpoint.restore_path(uuid) as path:
             print((path / "file").read_text(), core.checkpoint.get_metadata(uuid), core.preempt.should_preempt())
-    for statement in ("from determined import keras", "import determined.common.api", "det.horovod"):
+    for statement in ("from determined import keras", "import determined.common.api", "det.horovod.hvd.init"):
         try:
             exec(statement)
         except (ImportError, AttributeError) as error:
@@ -305,3 +304,29 @@ def test_a_program_deletes_its_own_checkpoints_but_never_its_resume_point(cluste
     assert [each["metrics"]["step"] for each in job.checkpoints()] == [4, 6]
     assert sorted(file.read_text() for file in Path("kept").rglob("step")) == ["4", "6"]
     assert log_of(job).count("a trial can delete only its own") == 1
+
+
+@pytest.mark.parametrize("lag", [0, 2])
+def test_the_best_checkpoint_is_found_although_training_has_gone_on_before_its_validation(cluster, lag):
+    source = f"""
+    with det.core.init() as core:
+        for step in range(1, 9):
+            with core.checkpoint.store_path({{"steps_completed": step}}):
+                pass
+            core.train.report_training_metrics(step + 1, {{"loss": 0}})
+            if (validated := step - {lag}) > 0:
+                core.train.report_validation_metrics(validated, {{"loss": abs(validated - 2), "step": 100 * validated}})
+    """
+    client = """
+    import sys
+    from determined.experimental import client
+    for each in client.get_trial(sys.argv[1]).list_checkpoints():
+        print(each.metadata["steps_completed"], each.training.validation_metrics["avgMetrics"].get("step"))
+    try:
+        each.delete()
+    except AttributeError as error:
+        assert "fleet rm" in str(error)
+    else:
+        sys.exit("it has delete")
+    """
+    assert outside_a_job(client, finished(submit(source)).id) == f"2 200\n8 {None if lag else 800}\n"

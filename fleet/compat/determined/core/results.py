@@ -4,6 +4,7 @@ Determined pairs a checkpoint with a validation by their `steps_completed`, whic
 report alone. In Fleet a checkpoint comes with its metrics, and ranks' parts are paired by their counts of reports. So:
 
 - Each of rank 0's calls makes a report, which repeats what is already known of that step.
+- A checkpoint that comes before its validation is kept until the coordinator has been told of that.
 - Before a sharded checkpoint, the other ranks skip ahead to rank 0's count.
 - A sweep's decision to halt the trial is not raised. It is kept for `should_preempt`, so that the program can save.
 """
@@ -20,15 +21,15 @@ from typing import Any
 
 from fleet.compat.determined.cluster_info import TrialInfo
 from fleet.compat.determined.core.distributed import DistributedContext
-from fleet.model.metrics import lookup, score
+from fleet.model.metrics import AWAITS_SCORE, lookup, score
 from fleet.train import link, session, staging
 from fleet.train.trial_progress import INTERIM, Halt
 
 STEP = "step"
 TRAINING, VALIDATION = "training", "validation"
 
-_MAY_YET_BE_SCORED = "unranked"
-"""A sweep takes any true value of INTERIM to excuse a missing metric. Only `True` lets the checkpoint be deleted."""
+STEPS_COMPLETED = "steps_completed"
+"""Takes the place of STEP in a result that has a metric of that name, with another value."""
 
 
 def prefix(group: str) -> str:
@@ -52,8 +53,10 @@ class Results:
         self._kept = max(storage.get("save_trial_best", 1), storage.get("save_experiment_best", 0))
         self._known: dict[str, Any] = {}
         self._is_validated = self._lacks_time = False
+        self._unscored_step = self.step if trial._trial_run_id > 1 else None
+        """The step of the last checkpoint that came before its validation, until a later step is validated."""
         self._unscored: str | None = None
-        """The UUID of an unsharded checkpoint of this step that came before its validation."""
+        """That checkpoint's UUID, if it is the latest and is not sharded."""
         if current.link.owner != link.pid:  # The rank is a launcher of the user's, and this is the process that trains.
             os.environ[link.OWNER_VARIABLE], current.link.owner = str(link.pid), link.pid
             current.link.greet()
@@ -90,17 +93,24 @@ class Results:
             self._known |= named if group == TRAINING else metrics
             if group == VALIDATION:
                 self._is_validated, self._lacks_time = True, interim
-            if group == VALIDATION and self._unscored and self._enters_best(self._unscored):
-                self._save_again(self._unscored)
+            uuid = self._unscored if group == VALIDATION and step == self._unscored_step else None
+            again = uuid if uuid and self._enters_best(uuid) else None
+            if group == VALIDATION and self._unscored_step is not None:
+                self._session.link.tell(
+                    "validated", step=step, score=None if again else score(self._known, self.metric)
+                )
+                self._unscored_step = None if step > self._unscored_step else self._unscored_step
+            if again:
+                self._save_again(again)
             else:
                 self._report(self._row(), is_judged=group == VALIDATION)
 
     def save(self, draft: staging.Draft, uuid: str, step: int) -> None:
         """Commit a checkpoint that rank 0 has written alone."""
         with self._as_the_rank():
-            self._note_save(uuid, step)
+            row = self._note_save(uuid, step)
             self._unscored = None if self._is_scored() else uuid
-            self._report(self._row(), draft, name=uuid, complete=True)
+            self._report(row, draft, name=uuid, complete=True)
 
     def save_shard(self, draft: staging.Draft, uuid: str, step: int) -> None:
         """Hand over this rank's part of a checkpoint. Every rank must call it."""
@@ -116,10 +126,7 @@ class Results:
                 self._report({STEP: step, INTERIM: True}, draft, name=uuid)
                 peers.gather(None)
                 return
-            self._note_save(uuid, step)
-            self._unscored, row = None, self._row()
-            if not (self._is_scored() or self.validates_first):
-                row[INTERIM] = _MAY_YET_BE_SCORED
+            self._unscored, row = None, self._note_save(uuid, step)
             # Fleet may take rank 0's part for the whole if it hears from no other rank, so that part goes last.
             staged = staging.stage(worker, draft, replaces=True)
             peers.gather(None)
@@ -134,11 +141,12 @@ class Results:
 
     def _move_to(self, step: int) -> None:
         if step != self.step:
-            self.step, self._known, self._is_validated, self._unscored = step, {}, False, None
+            self.step, self._known, self._is_validated = step, {}, False
 
     def _row(self) -> dict[str, Any]:
         is_result = self._is_validated and not self._lacks_time
-        return {STEP: self.step, **self._known, **({} if is_result else {INTERIM: True})}
+        own = {STEP if self._known.get(STEP, self.step) == self.step else STEPS_COMPLETED: self.step}
+        return {**own, **self._known, **({} if is_result else {INTERIM: True})}
 
     def _is_scored(self) -> bool:
         return self.metric is None or lookup(self._known, self.metric) is not None
@@ -146,10 +154,16 @@ class Results:
     def _score(self) -> float | None:
         return score(self._known, self.metric, self.mode)
 
-    def _note_save(self, uuid: str, step: int) -> None:
+    def _note_save(self, uuid: str, step: int) -> dict[str, Any]:
+        """Returns the checkpoint's metrics."""
         self._move_to(step)
         self.validates_first |= self._is_validated
         self._enters_best(uuid)
+        if self._is_scored():
+            return self._row()
+        self._unscored_step = step
+        # A sweep takes any true value of INTERIM to excuse a missing metric.
+        return self._row() if self.validates_first else {**self._row(), INTERIM: AWAITS_SCORE}
 
     def _enters_best(self, uuid: str) -> bool:
         """Whether a checkpoint of this step would be among those that the job keeps. If so, it is counted as one."""
@@ -159,8 +173,8 @@ class Results:
         return len(self._best) <= self._kept or self._best.pop(0)[0] < value
 
     def _save_again(self, uuid: str) -> None:
-        """A committed checkpoint's score cannot be changed, so it is committed again, and the first copy is pruned."""
-        latest, self._unscored = self._session.latest_checkpoint(), None
+        """Commit it again with its score in its manifest, where `JOB:best` finds it. The first copy is pruned."""
+        latest, self._unscored, self._unscored_step = self._session.latest_checkpoint(), None, None
         assert latest
         draft = staging.copy_of(Path(latest.path), may_be_empty=False)
         self._report(self._row(), draft, is_judged=True, name=uuid, complete=True)

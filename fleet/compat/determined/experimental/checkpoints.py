@@ -10,8 +10,8 @@ from typing import TYPE_CHECKING, Any
 
 from fleet.client import checkpoint as fleet_checkpoint
 from fleet.compat.determined import lookup
-from fleet.compat.determined.core.results import STEP
-from fleet.compat.determined.errors import CheckpointNotFound
+from fleet.compat.determined.core.results import STEP, STEPS_COMPLETED
+from fleet.compat.determined.errors import CheckpointNotFound, ExplainsAbsentNames
 from fleet.launch import determined_ids
 from fleet.model.metrics import score
 
@@ -57,7 +57,7 @@ class CheckpointTrainingMetadata:
     validation_metrics: dict[str, Any]
 
 
-class Checkpoint:
+class Checkpoint(ExplainsAbsentNames):
     def __init__(self, trial: "Trial", listed: dict[str, Any]) -> None:
         """`listed` is one of `Job.checkpoints()`."""
         self._trial, self._listed = trial, listed
@@ -101,10 +101,10 @@ class Checkpoint:
 
 def step_of(metrics: dict[str, Any]) -> int:
     """The Core API's reports have a step, and a Trial's count batches."""
-    return int(metrics.get(STEP, metrics.get("batches", 0)))
+    return int(next((metrics[name] for name in (STEPS_COMPLETED, STEP, "batches") if name in metrics), 0))
 
 
-class HasCheckpoints(abc.ABC):
+class HasCheckpoints(ExplainsAbsentNames, abc.ABC):
     """What an experiment and a trial have in common."""
 
     config: dict[str, Any]

@@ -9,7 +9,7 @@ from datetime import UTC, datetime
 from typing import Any
 
 from fleet.client.job import Job
-from fleet.compat.determined.core.results import STEP, TRAINING, VALIDATION, prefix
+from fleet.compat.determined.core.results import STEP, STEPS_COMPLETED, TRAINING, VALIDATION, prefix
 from fleet.compat.determined.errors import CheckpointNotFound
 from fleet.compat.determined.experimental import checkpoints
 from fleet.compat.determined.experimental.checkpoints import Checkpoint, HasCheckpoints
@@ -143,6 +143,9 @@ def _of_group(row: dict[str, Any], group: str) -> dict[str, Any]:
     metrics, start = row["metrics"], prefix(group)
     if group == VALIDATION and row["kind"] == "report":
         own = {name: value for name, value in metrics.items() if not (name in _ADDED or name.startswith("train/"))}
+        if STEPS_COMPLETED in own and STEP in metrics and metrics[STEP] != own[STEPS_COMPLETED]:
+            own[STEP] = metrics[STEP]  # It is the program's own metric.
+            del own[STEPS_COMPLETED]
         # A Trial's result between two validations still has its counters.
         return own if not metrics.get(INTERIM) or own.keys() - {"batches", "epochs", "records"} else {}
     return {name.removeprefix(start): value for name, value in metrics.items() if name.startswith(start)}
