@@ -28,7 +28,7 @@ class _Horovod:
         """A new tensor, through which gradients flow. `name` is not needed, since ranks' calls are matched in order."""
         if op not in (self.Average, self.Sum):
             raise ValueError(f"op must be hvd.Average or hvd.Sum, not {op!r}")
-        total = _Summed.apply(tensor) if self.size() > 1 else tensor.clone()
+        total: torch.Tensor = _Summed.apply(tensor) if self.size() > 1 else tensor.clone()  # type: ignore[no-untyped-call]
         if op == self.Sum:
             return total
         return total / self.size() if total.is_floating_point() else total // self.size()

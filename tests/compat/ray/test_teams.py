@@ -20,3 +20,11 @@ def test_values_and_checkpoints_are_read_and_loggers_write_their_files(team):  #
     assert (result.metrics["sum"], result.metrics["kept"]) == (100_000, 1)
     assert b"100000" in (folder := open_storage(result.path)).get("progress.csv")
     assert any("tfevents" in name for name in folder.children(""))
+
+
+def test_a_trial_runs_a_trainer_of_its_own(team):  # noqa: F811
+    def trial(config):
+        return train.DataParallelTrainer(lambda: train.report({"score": 1})).fit().metrics
+
+    (result,) = finished(tuner(trial).submit())
+    assert result.metrics["score"] == 1
