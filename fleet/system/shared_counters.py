@@ -10,7 +10,7 @@ import struct
 import time
 import weakref
 from pathlib import Path
-from typing import Any
+from typing import Any, BinaryIO
 
 from fleet.system.step_timer import STEP_TIMER, TIMINGS
 
@@ -48,9 +48,9 @@ class SharedCounters:
     def __init__(self, folder: Path, *, create: bool = False) -> None:
         """The worker creates the file in the rank's folder, and the rank maps it."""
         self._folder = folder
-        self.stack_file = folder / "stack"
         self._numbers: memoryview | _FileArray
         self._timings: Any
+        self._stacks: BinaryIO | None = None
         if create:
             (folder / "pulse").write_bytes(bytes(_SIZE))  # A sparse file could not be filled on a full disk.
             descriptor = os.open(folder / "pulse", os.O_RDWR)
@@ -58,14 +58,22 @@ class SharedCounters:
             self._numbers = _FileArray(descriptor, 0, _TIMINGS_AT // 8, "q")
             self._timings = _FileArray(descriptor, _TIMINGS_AT, len(TIMINGS), "d")
         else:
-            with (folder / "pulse").open("r+b") as file:
-                shared = memoryview(mmap.mmap(file.fileno(), _SIZE))
-            self._numbers, self._timings = shared[:_TIMINGS_AT].cast("q"), shared[_TIMINGS_AT:].cast("d")
+            self.map(folder)
+
+    @property
+    def stack_file(self) -> Path:
+        return self._folder / "stack"
 
     def trace_file(self, request: str) -> Path:
         return self._folder / f"trace.{request}.json"
 
     # The rank's side.
+
+    def map(self, folder: Path) -> None:
+        with (folder / "pulse").open("r+b") as file:
+            shared = memoryview(mmap.mmap(file.fileno(), _SIZE))
+        self._folder = folder
+        self._numbers, self._timings = shared[:_TIMINGS_AT].cast("q"), shared[_TIMINGS_AT:].cast("d")
 
     def count_optimizer_step(self) -> None:
         self._numbers[_OPTIMIZER_STEPS] += 1
@@ -84,7 +92,10 @@ class SharedCounters:
 
     def enable_stack_dumps(self) -> None:
         # faulthandler needs no GIL, so it answers even when the rank is stuck in native code.
-        faulthandler.register(STACK_SIGNAL, self.stack_file.open("ab"), all_threads=True)
+        former, self._stacks = self._stacks, self.stack_file.open("ab")
+        faulthandler.register(STACK_SIGNAL, self._stacks, all_threads=True)
+        if former:
+            former.close()
 
     def should_stop(self) -> bool:
         """The check is counted before the stop is read, so that the worker never picks a check that has passed."""

@@ -66,7 +66,7 @@ class _Sending:
 
     def __call__(self, target: int, number: int) -> None:
         if number == _signal.SIGTERM and abs(target) != os.getpid():
-            _touch(f"{self._folder}/sent.{abs(target)}")
+            _touch(f"{_present(self._folder)}/sent.{abs(target)}")
         self._send(target, number)
 
     def __reduce__(self) -> str:
@@ -79,7 +79,7 @@ class _Recording:
 
     def __call__(self, number: int, frame: Any) -> Any:
         if self._pid == os.getpid() and self._is_from_outside():  # A fork inherits the handler, but not the work.
-            _touch(f"{self._folder}/{HANDLED_FILE}")
+            _touch(f"{_present(self._folder)}/{HANDLED_FILE}")
         return self.handler(number, frame)
 
     def _is_from_outside(self) -> bool:
@@ -87,8 +87,14 @@ class _Recording:
             return False
         if str(self._pid) in (os.environ.get(OUTERMOST_VARIABLE), os.environ.get(_REPORTER_VARIABLE)):
             return True
-        sent_by_job = any(os.path.exists(f"{self._folder}/sent.{target}") for target in (self._pid, os.getpgrp()))
+        folder = _present(self._folder)
+        sent_by_job = any(os.path.exists(f"{folder}/sent.{target}") for target in (self._pid, os.getpgrp()))
         return not sent_by_job and _has_optimizer()
+
+
+def _present(first_folder: str) -> str:
+    """A process that runs several trials has another folder for each."""
+    return os.environ.get(FOLDER_VARIABLE) or first_folder
 
 
 def _unwrapped(handler: Any) -> Any:

@@ -18,6 +18,10 @@ class StepTimer:
     """Measures nothing until `start` is called."""
 
     def __init__(self) -> None:
+        self._reset()
+        os.register_at_fork(after_in_child=self._stop)
+
+    def _reset(self) -> None:
         self._timings: MutableSequence[float] = []
         self._thread: int | None = None
         """The training thread. Only its waits count, since a prefetching thread's do not delay training."""
@@ -27,8 +31,8 @@ class StepTimer:
         self.steps = 0
 
     def start(self, timings: MutableSequence[float]) -> None:
+        self._reset()
         self._timings, self._thread = timings, main_thread().ident
-        os.register_at_fork(after_in_child=self._stop)
 
     def begin_wait(self) -> float:
         """Returns the start time for `end_wait`, or 0 for a wait that does not count, such as a nested one."""

@@ -87,6 +87,21 @@ class Link:
         metric = self.greeting.get("snapshot_metric")
         self.score_times = ScoreTimes(metric, self.tell) if metric and self.owner == pid else None
 
+    def reconnect(self) -> None:
+        """Follow this process to its next trial. The hooks in torch hold this link and its counters, so those stay."""
+        self.close()
+        self._address, self._local = os.environ[SOCKET_VARIABLE], _ThreadConnection()
+        _links[self._address] = self
+        self.greeting = self.greet()
+        self.folder, self.set_up = Path(self.greeting["folder"]), rejoining.SetUp(self)
+        self.counters.map(self.folder)
+        self.counters.enable_stack_dumps()
+        self.counters.start_step_timer()
+        if self.score_times:
+            self.score_times = ScoreTimes(self.greeting["snapshot_metric"], self.tell)
+        if self._tracer:
+            self._tracer.forget_requests()
+
     def greet(self) -> Any:
         return self.ask("hello", owner=self.owner, fetches=True)
 
@@ -145,9 +160,12 @@ class Link:
         with files.replacing(self.folder / RETURN_FILE) as temporary:
             temporary.write_bytes(data)
 
-    def fail(self, error: BaseException, kind: str, shown: str = "") -> None:
+    def finish_trace(self) -> None:
         if self._tracer:
-            self._tracer.finish()  # Once the worker knows, this rank is stopped with the rest.
+            self._tracer.finish()
+
+    def fail(self, error: BaseException, kind: str, shown: str = "") -> None:
+        self.finish_trace()  # Once the worker knows, this rank is stopped with the rest.
         self.tell("fail", kind=kind, shown=failures.clip(shown), **failures.describe(error))
 
     def announce_exit(self, code: int) -> None:
@@ -172,15 +190,17 @@ class Link:
         return connection
 
     def _count_steps(self) -> None:
-        self._tracer = step_hooks.install(
-            self.counters, self.tell, self.score_times.after_step if self.score_times else None
-        )
+        self._tracer = step_hooks.install(self.counters, self.tell, self._after_step if self.score_times else None)
         if self.set_up.is_alone:
             from fleet.train import replacement_set_up
 
             replacement_set_up.prepare(self)
         if self.greeting.get("trial"):
             self.tell("torch")  # So that the sweep's next trials here are forked with it.
+
+    def _after_step(self) -> None:
+        assert self.score_times
+        self.score_times.after_step()
 
 
 def _receive(connection: socket.socket, descriptors: list[int]) -> bytes:

@@ -5,6 +5,7 @@ import contextlib
 import inspect
 import os
 import shutil
+import sys
 import tempfile
 import threading
 import warnings
@@ -13,12 +14,12 @@ from collections.abc import Callable, Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
-from fleet.client import rank_view
+from fleet.client import driver_backend, rank_view
 from fleet.client.checkpoint import Checkpoint
 from fleet.client.submission import start_from
 from fleet.model.errors import StorageError
-from fleet.system import files
-from fleet.train import link, metrics, staging
+from fleet.system import files, worker_calls
+from fleet.train import link, metrics, shared_buffers, staging
 from fleet.train.context import TrainContext
 from fleet.train.partial_checkpoint import PartialCheckpoint, location
 from fleet.train.row_log import RowLog
@@ -51,6 +52,24 @@ def current() -> "RankSession | None":
                 session.link.watch()
                 process_session = session
     return thread_session.session or process_session
+
+
+def end() -> None:
+    """The process's trial has ended, and the process lives on. Whatever still holds its session reports nothing."""
+    if process_session:
+        process_session.finished = True
+    shared_buffers.unmap_all()  # The worker lends them to other jobs next.
+    driver_backend.connect.cache_clear()
+    worker_calls.connect.cache_clear()
+    if reports := sys.modules.get("fleet.train.reports"):
+        reports._own_job.cache_clear()
+
+
+def begin_next(worker: link.Link) -> None:
+    """Begin the session of the trial whose variables the process now has."""
+    global process_session
+    worker.reconnect()
+    process_session = RankSession(threading.main_thread(), {})
 
 
 def call(function: Callable[..., Any], config: Mapping[str, Any] | None) -> Any:

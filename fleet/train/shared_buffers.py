@@ -39,3 +39,7 @@ def borrow(link: Link, path: Path, size: int) -> Mapping | None:
         os.close(descriptor)
     path.touch()
     return _mappings[answer["id"]]
+
+
+def unmap_all() -> None:
+    _mappings.clear()

@@ -50,6 +50,10 @@ class Tracer:
             self._begin(due)
             STEP_TIMER.restart_step()
 
+    def forget_requests(self) -> None:
+        """The counters are now another trial's."""
+        self._read, self._queue = 0, []
+
     def _begin(self, request: dict[str, Any]) -> None:
         import torch
 

@@ -42,11 +42,20 @@ class Trainable:
         raise NotImplementedError(f"{type(self).__name__} must define load_checkpoint(checkpoint) to be resumed")
 
     def cleanup(self) -> None:
-        """Called when the trial ends, fails or is paused."""
+        """Called when the trial ends, fails or is paused. An instance that is reset gets it after its last trial."""
 
     def reset_config(self, new_config: dict[str, Any]) -> bool:
-        """Never called: a trial with a new config gets a new process."""
+        """Under `reuse_actors`, make this instance ready for another trial in place of `setup`, and return True.
+
+        After False, the instance is cleaned up and the trial gets a new one.
+        """
         return False
+
+    def _reset(self, config: dict[str, Any]) -> bool:
+        self.config = config
+        if is_reset := bool(self.reset_config(config)):
+            self._iteration = 0
+        return is_reset
 
     @classmethod
     def default_resource_request(cls, config: dict[str, Any]) -> object:

@@ -28,7 +28,7 @@ class TuneConfig:
     max_concurrent_trials: int | None = None
     time_budget_s: float | timedelta | None = None
     reuse_actors: bool = False
-    """Has no meaning here: each trial has a process of its own, forked from a warm one."""
+    """Run a node's successive trials in one process, whose imports, globals and caches carry over."""
     trial_name_creator: Callable[[Trial], str] | None = None
     trial_dirname_creator: None = None
     max_pending_trials: int | None = None

@@ -24,10 +24,12 @@ from workers.attempt.driver_socket import DriverSocket
 from workers.attempt.flight_recorder import FlightRecorder
 from workers.attempt.listener import Listener
 from workers.attempt.memory_limit import MemoryLimit
+from workers.attempt.process_reuse import ProcessReuse
 from workers.attempt.rank_messages import RankMessages
-from workers.attempt.rank_socket import RankSocket
+from workers.attempt.rank_socket import RankSocket, Reply
 from workers.attempt.rank_state import Event, RankState
 from workers.attempt.workspace import Workspace
+from workers.child.forkserver import OFFER
 from workers.errors import printable
 from workers.node import hardware, process_tree
 from workers.node.fork_servers import Child, ForkServer
@@ -89,6 +91,8 @@ class RankProcess:
         self._outputs: list[LogPipe] = []
         self._socket: RankSocket | None = None
         self._listeners: list[Listener] = []
+        self._reuse: ProcessReuse | None = None
+        self._early_offer: tuple[bytes, Reply] | None = None
 
     @property
     def running(self) -> bool:
@@ -129,7 +133,8 @@ class RankProcess:
         oom_kills = hardware.oom_kills()
         with contextlib.ExitStack() as stack:
             stack.callback(self.messages.close)
-            self._socket = stack.enter_context(contextlib.closing(RankSocket(ctx, address, self.messages.handle)))
+            handle = self._handle_for_trial if ctx.spec.trial else self.messages.handle
+            self._socket = stack.enter_context(contextlib.closing(RankSocket(ctx, address, handle)))
             self._listeners = [self._socket.listener]
             if ctx.is_driver or not ctx.spec.submitter:  # On the local fleet, a rank can connect as its user does.
                 address = address.with_name(f"{address.name}d")
@@ -146,6 +151,7 @@ class RankProcess:
             if ctx.spec.memory_limit and not ctx.is_driver:  # A sweep's limit is for its trials.
                 limit = MemoryLimit(ctx, self.rank, ctx.spec.memory_limit, self._end_with)
                 stack.callback(limit.close)
+            self._reuse = ProcessReuse(ctx, launch.python, variables)
             self.child = await self._spawn(launch.server, request, limit)
             self.advance("start")
             self.send(events.RankClaimed(*ctx.ids, self.rank, self.child.pid))
@@ -153,12 +159,15 @@ class RankProcess:
             self._profile.add(self.rank, self.child, self.counters)
             if self.state.is_interrupted or self.failure:
                 self.kill()
+            if self._early_offer:
+                self._handle_for_trial(*self._early_offer)
             if limit:
                 await limit.enforce(self.child, is_forked="exec" not in request)
             code = await self.child.exited
             if limit:
                 limit.check_exit()
         self._profile.end(self.rank)
+        await self._reuse.keep()
         for timer in self._timers:
             timer.cancel()
         await self._excuse_if_node_is_stopping(code)
@@ -166,11 +175,25 @@ class RankProcess:
 
     async def _spawn(self, server: ForkServer, request: dict[str, Any], limit: MemoryLimit | None) -> Child:
         descriptors = [output.write_end for output in self._outputs]
+        assert self._reuse
         try:
+            if kept := await self._reuse.resume(request["folder"], descriptors):
+                return kept
             return await (limit.spawn(server, request, descriptors) if limit else server.spawn(request, descriptors))
         finally:
             for descriptor in descriptors:
                 os.close(descriptor)
+
+    def _handle_for_trial(self, line: bytes, reply: Reply) -> None:
+        if line[:1] != OFFER:
+            self.messages.handle(line, reply)
+        elif not self.child:  # The process was quicker than the news of its start.
+            self._early_offer = line, reply
+        else:
+            assert self._reuse
+            is_harmed = self.has_failed or self._exception or self.state.signals or self.has_handled_sigterm
+            with self._ctx.guard():
+                self._reuse.consider(self.child, line[1:], reply, is_sound=self.running and not is_harmed)
 
     def _end_with(self, failure: Failure) -> None:
         self.fail(failure)

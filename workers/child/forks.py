@@ -2,7 +2,6 @@
 
 import atexit
 import contextlib
-import ctypes
 import gc
 import io
 import logging
@@ -20,7 +19,7 @@ from collections.abc import Callable
 from datetime import timedelta
 from typing import Any, NoReturn
 
-from fleet.system import versions
+from fleet.system import processes, versions
 from workers.child import startup
 
 _GROUPS: list[object] = []
@@ -82,6 +81,10 @@ def keep_groups() -> None:
     c10d._new_process_group_helper = create_and_keep
 
 
+def has_groups() -> bool:
+    return bool(_GROUPS)
+
+
 def exit_code(stop: SystemExit) -> int:
     """As the interpreter does, this prints a value that is not a number."""
     if stop.code is None or isinstance(stop.code, int):
@@ -100,12 +103,21 @@ def end(code: int, announce: Callable[[], None] = lambda: None) -> NoReturn:
         del sys.modules["__main__"], sys.modules["__mp_main__"]
         gc.collect()
         _for_open_files("close")
-        for stream in (sys.stdout, sys.stderr):
-            with contextlib.suppress(Exception):
-                stream.flush()
-        ctypes.CDLL(None).fflush(None)
+        _flush_streams()
     finally:
         os._exit(code & 0xFF)
+
+
+def flush_files() -> None:
+    _for_open_files("flush")
+    _flush_streams()
+
+
+def _flush_streams() -> None:
+    for stream in (sys.stdout, sys.stderr):
+        with contextlib.suppress(Exception):
+            stream.flush()
+    processes.libc().fflush(None)
 
 
 def _for_open_files(action: str) -> None:

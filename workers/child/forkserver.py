@@ -42,6 +42,9 @@ _SPARE_AFTER_S = 0.1
 _FEWEST_SPARES, _MOST_SPARES = 3, 17
 """Enough for 2 and for 16 ranks, plus their store. Within these bounds there is one spare per running child."""
 
+OFFER = b"K"
+"""Begins the line to its worker with which a process whose trial has ended offers itself for the next."""
+
 _BORN_WITH: dict[str, str] = {}
 """The variables that each child inherits, in a form that is quick to compare."""
 
@@ -135,7 +138,7 @@ class _Server:
         os._exit(0)
 
     def _start(self) -> _Order | None:
-        order = _receive(self._control)
+        order = receive_order(self._control)
         try:
             pid = self._hand_to_spare(order) or self._fork()
         except OSError as error:
@@ -164,7 +167,7 @@ class _Server:
                 return None
             ours.close()
             try:
-                return _receive(theirs)
+                return receive_order(theirs)
             except (EOFError, OSError):
                 os._exit(0)
         ours.close()
@@ -185,7 +188,7 @@ class _Server:
             while (reaped := os.wait4(-1, os.WNOHANG))[0]:
                 if reaped[0] in self._children:
                     self._children.remove(reaped[0])
-                    ended[reaped[0]] = os.waitstatus_to_exitcode(reaped[1]), _usage(reaped[2])
+                    ended[reaped[0]] = os.waitstatus_to_exitcode(reaped[1]), usage_of(reaped[2])
                 elif reaped[0] in self._spares:
                     self._spares.pop(reaped[0]).close()
         for pid in {*ended, *processes.children()} - self._children - self._spares.keys():
@@ -194,7 +197,7 @@ class _Server:
             _say(self._control, exited=pid, code=code, usage=usage)
 
 
-def _usage(used: Any) -> dict[str, float]:
+def usage_of(used: Any) -> dict[str, float]:
     cpu_s = used.ru_utime + used.ru_stime
     if sys.platform != "linux":  # macOS gives the peak in bytes, and counts operations on the disk, not blocks.
         return {"cpu_s": cpu_s, "peak_rss": used.ru_maxrss}
@@ -221,9 +224,7 @@ def _become(request: dict[str, Any], descriptors: list[int]) -> dict[str, Any]:
     if request.get("held"):  # The worker closes this pipe once it has moved the process into its cgroup.
         with open(descriptors.pop(), "rb") as pipe:
             pipe.read()
-    for target, descriptor in enumerate(descriptors, start=1):
-        os.dup2(descriptor, target)
-        os.close(descriptor)
+    redirect_output(descriptors)
     wanted = request["environment"]
     for name in _BORN_WITH.keys() - wanted.keys():
         del os.environ[name]
@@ -233,6 +234,12 @@ def _become(request: dict[str, Any], descriptors: list[int]) -> dict[str, Any]:
         _enter(view)
     os.chdir(request["folder"])
     return request
+
+
+def redirect_output(descriptors: list[int]) -> None:
+    for target, descriptor in enumerate(descriptors, start=1):
+        os.dup2(descriptor, target)
+        os.close(descriptor)
 
 
 def _enter(view: dict[str, Any]) -> None:
@@ -259,7 +266,7 @@ def _top_level_modules() -> dict[str, str]:
     return {name: origin for name, origin in origins.items() if origin and name != "workers"}
 
 
-def _receive(control: socket.socket) -> _Order:
+def receive_order(control: socket.socket) -> _Order:
     header, descriptors, _, _ = socket.recv_fds(control, 4, 4)
     size, body = int.from_bytes(header, "big"), b""
     while header and len(body) < size and (chunk := control.recv(size - len(body))):

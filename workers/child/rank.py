@@ -15,7 +15,7 @@ from fleet.model import params
 from fleet.model.errors import ExperimentError
 from fleet.system import interpreter, pickles
 from fleet.train import child_processes, failures, link, log_setup, session
-from workers.child import forks, startup
+from workers.child import forks, reuse, startup
 
 _PICKLED = ("function", "helper", "sweep")
 """The kinds of request whose code arrives as a pickle, not as a program's files."""
@@ -101,6 +101,11 @@ def _run_function(worker: link.Link, request: dict[str, Any]) -> int:
     except BaseException as error:
         _report(worker, error, "setup")
         return 1
+    if hasattr(type(function), "reuses_process"):
+        if "torch" in sys.modules:
+            forks.keep_groups()
+        reuse.run_trials(worker, function)
+        return 0
     with backend._running() if backend else contextlib.nullcontext():
         if "torch" in sys.modules:
             forks.keep_groups()

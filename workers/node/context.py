@@ -33,6 +33,7 @@ from workers.node.cache import Cache
 from workers.node.fork_servers import Child, ForkServerPool
 from workers.node.gpus import Gpus
 from workers.node.inventory import Inventory
+from workers.node.kept_processes import KeptProcesses
 from workers.node.redis_writer import RedisWriter
 from workers.node.shared_memory import SharedMemory
 from workers.node.sockets import SocketFolder
@@ -98,6 +99,7 @@ class Node:
         self.shared_memory = SharedMemory(settings.shared_memory_bytes)
         self.checked_storage: set[str] = set()
         self.gpus = Gpus(offered.gpus, folder)
+        self.kept_processes = KeptProcesses(self)
         self.failed_check = ""
         """What the last health check found wrong."""
         self._unkillable: list[psutil.Process] = []

@@ -67,6 +67,17 @@ class Child:
     """The exit code, negative for a signal, or None if the fork server died and took the child with it."""
     usage: dict[str, float] = field(default_factory=dict)
     """The child's resource usage as the kernel reports it at exit."""
+    used_before: dict[str, float] = field(default_factory=dict)
+    """How much of that belongs to earlier trials in the same process."""
+    siblings: dict[int, "Child"] = field(default_factory=dict, repr=False, compare=False)
+    """Its fork server's children, by pid."""
+
+    def pass_on(self, usage: dict[str, float]) -> "Child":
+        """Count as having exited with 0, although the process lives on. Returns what stands for it from now on."""
+        successor = Child(self.pid, self.exited.get_loop().create_future(), {}, usage, self.siblings)
+        self.siblings[self.pid], self.usage = successor, usage
+        self.finish(0)
+        return successor
 
     def finish(self, code: int | None) -> None:
         if not self.exited.done():
@@ -176,7 +187,7 @@ class ForkServer:
         elif "broken" in message:
             self.broken = message["broken"]
         elif "started" in message:
-            child = Child(message["started"], asyncio.get_running_loop().create_future())
+            child = Child(message["started"], asyncio.get_running_loop().create_future(), siblings=self._children)
             self._children[child.pid] = child
             if (started := self._starting.popleft()).cancelled():
                 processes.kill_group(child.pid)

@@ -45,6 +45,8 @@ class RankMeter:
 
     def _record_maxima(self, used: dict[str, float]) -> None:
         """Keep each counter's maximum, since a process that nobody waits for loses its counts at exit."""
+        before = self.child.used_before
+        used = used | {name: used[name] - before[name] for name in _COUNTERS if name in used and name in before}
         names = used.keys() & {*_COUNTERS, "peak_memory"}
         self._maxima = self._maxima | {name: max(used[name], self._maxima.get(name, 0)) for name in names}
 

@@ -7,6 +7,7 @@ from collections.abc import Iterator, Mapping
 from typing import Any
 
 from fleet.client.backend import PackedJob
+from fleet.client.display import console
 from fleet.client.submission import submitting
 from fleet.model.errors import SpecError
 from fleet.model.metrics import flatten
@@ -67,7 +68,8 @@ def resources_of(bound: Bound) -> TrialResources:
 def pack(bound: Bound, definition: Definition, earlier: list[str], start_from: str | None) -> PackedJob:
     metric, mode, trials = outline(definition)
     run = _with_score_order(definition.run_config, metric, mode)
-    packed = _pack_trainable(bound, run, SpaceObjects(definition.space), start_from or run.start_from)
+    objects, reuse = SpaceObjects(definition.space), definition.tune_config.reuse_actors
+    packed = _pack_trainable(bound, run, objects, start_from or run.start_from, reuse=reuse)
     gangs = dry_run(definition, packed.spec.command)
     blob = pickling.dumps(the_sweep=definition)
     sweep = Sweep(
@@ -116,13 +118,17 @@ def _with_score_order(run: RunConfig, metric: str | None, mode: Any) -> RunConfi
     return dataclasses.replace(run, checkpoint_config=dataclasses.replace(saving, checkpoint_score_order=mode))
 
 
-def _pack_trainable(bound: Bound, run: RunConfig, objects: SpaceObjects, start_from: str | None) -> PackedJob:
+def _pack_trainable(
+    bound: Bound, run: RunConfig, objects: SpaceObjects, start_from: str | None, *, reuse: bool
+) -> PackedJob:
     inner, saving = bound.trainable, run.checkpoint_config or CheckpointConfig()
     fields = {**run._fields(), "start_from": start_from}
     asks_to_save = saving.checkpoint_frequency or saving.checkpoint_at_end
     if asks_to_save and not is_class(inner):
         what = "checkpoint_frequency" if saving.checkpoint_frequency else "checkpoint_at_end"
         raise refuse(f"{what} for anything but a Trainable class", "pass a checkpoint to report() where one is wanted")
+    if reuse and isinstance(inner, script.Script | DataParallelTrainer):
+        console.say("reuse_actors is for functions and Trainable classes; these trials get new processes")
     if isinstance(inner, script.Script):
         # What the RunConfig leaves at its default must not override the Script's own options.
         defaults = {**RunConfig()._fields(), "start_from": None}
@@ -140,15 +146,19 @@ def _pack_trainable(bound: Bound, run: RunConfig, objects: SpaceObjects, start_f
         return submitting.pack_function(fields, inner._pickled(loop, None))
     whole: Any = bound.whole()
     entry: object
+    at_end = can_save(inner) and saving.checkpoint_at_end is not False
     if is_class(inner):
         for name in ["step", "save_checkpoint", "load_checkpoint"] if asks_to_save or can_save(inner) else ["step"]:
             if not defines(inner, name):
                 raise SpecError(f"{inner.__name__} must define {name}()")
-        at_end = can_save(inner) and saving.checkpoint_at_end is not False
         entry = trial_runner.ClassRunner(objects, whole, saving.checkpoint_frequency, at_end)
     else:
         session.takes_config(whole)
         entry = trial_runner.FunctionRunner(objects, whole)
+    if reuse:
+        space = pickling.dumps_of_any_size(param_space=objects)
+        parameters = pickling.dumps_of_any_size(with_parameters=Bound(None, bound.parameters))
+        entry = trial_runner.ReusedRunner(space, inner, parameters, saving.checkpoint_frequency, at_end)
     # Parameters are how large objects are meant to travel: they are stored once, and each node fetches them once.
     dumps = pickling.dumps_of_any_size if bound.parameters else pickling.dumps
     blob = dumps(trainable=entry, config=None, backend=None, datasets=None) + log_setup.dumps()

@@ -7,12 +7,14 @@ import tempfile
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import Any, ClassVar
 
 from fleet import train
 from fleet.model.metrics import as_number
+from fleet.system import pickles
 from fleet.train import session, staging
 from fleet.train.trial_progress import Halt, TrialProgress
+from fleet.tune.binding import Bound, is_class
 from fleet.tune.engine.params import SpaceObjects
 from fleet.tune.trainable import Trainable, defines
 
@@ -57,19 +59,20 @@ class ClassRunner:
     at_end: bool
 
     def __call__(self) -> None:
-        _, progress = _session()
         instance = self.kind(_config(self.objects))
         try:
-            if checkpoint := train.get_checkpoint():
-                instance.restore(checkpoint)
-            if defines(self.kind, "save_checkpoint") and signal.getsignal(signal.SIGTERM) is signal.SIG_DFL:
-                signal.signal(signal.SIGTERM, progress.terminate)
-            self._loop(instance, progress)
+            self.run(instance)
         finally:
             instance.cleanup()
-        if progress.terminated:  # A clean exit would pass for the end of its work.
-            signal.signal(signal.SIGTERM, signal.SIG_DFL)
-            signal.raise_signal(signal.SIGTERM)
+        _die_if_terminated()
+
+    def run(self, instance: Trainable) -> None:
+        _, progress = _session()
+        if checkpoint := train.get_checkpoint():
+            instance.restore(checkpoint)
+        if defines(self.kind, "save_checkpoint") and signal.getsignal(signal.SIGTERM) is signal.SIG_DFL:
+            signal.signal(signal.SIGTERM, progress.terminate)
+        self._loop(instance, progress)
 
     def _loop(self, instance: Trainable, progress: TrialProgress) -> None:
         saved = True
@@ -96,6 +99,58 @@ class ClassRunner:
                 draft = staging.copy_of(Path(instance.save(folder).path), may_be_empty=False)
                 _session()[0].emit(progress.last, draft, report=False, name=f"checkpoint_{progress.iteration:06d}")
         return True
+
+
+@dataclass
+class ReusedRunner:
+    """Runs trial after trial of a function or a class in one process, whose globals therefore carry over.
+
+    Parameters and the space's objects are unpickled for each trial, since one that trains a model from there in place
+    would otherwise hand it to the next.
+    """
+
+    objects: bytes
+    trainable: Any
+    parameters: bytes
+    """A `Bound` that lacks the trainable."""
+    frequency: int
+    at_end: bool
+    _instance: Trainable | None = None
+
+    reuses_process: ClassVar[bool] = True
+    """This has `workers.child.rank` offer the process for another trial."""
+
+    def __call__(self) -> None:
+        (objects,) = pickles.loads(self.objects)
+        if not is_class(self.trainable):
+            FunctionRunner(objects, self._whole())()
+        elif not defines(self.trainable, "reset_config"):
+            ClassRunner(objects, self._whole(), self.frequency, self.at_end)()
+        else:
+            if self._instance is None or not self._instance._reset(_config(objects)):
+                self.release()
+                self._instance = self._whole()(_config(objects))
+            ClassRunner(objects, self.trainable, self.frequency, self.at_end).run(self._instance)
+            if _session()[1].terminated:
+                self.release()
+                _die_if_terminated()
+
+    def release(self) -> bool:
+        instance, self._instance = self._instance, None
+        if instance is not None:
+            instance.cleanup()
+        return instance is not None
+
+    def _whole(self) -> Any:
+        (bound,) = pickles.loads(self.parameters)
+        return Bound(self.trainable, bound.parameters).whole()
+
+
+def _die_if_terminated() -> None:
+    """A clean exit would pass for the end of the trial's work."""
+    if _session()[1].terminated:
+        signal.signal(signal.SIGTERM, signal.SIG_DFL)
+        signal.raise_signal(signal.SIGTERM)
 
 
 def _session() -> tuple[session.RankSession, TrialProgress]:

@@ -30,6 +30,11 @@ def install() -> None:
         _install_faces()
 
 
+def follow_job() -> None:
+    """The process has gone on to another trial, whose variables it now has."""
+    submitted_source.follow_job()
+
+
 def _install_faces() -> None:
     """The file is loaded by its path, since this interpreter may lack Fleet and have the real Ray."""
     from importlib.machinery import SourceFileLoader

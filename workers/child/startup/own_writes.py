@@ -42,8 +42,11 @@ class Writes:
 
     def __init__(self, snapshot_file: str, job_id: str = "", rank: str = "") -> None:
         self._folder = snapshot_file + ".writes"  # As in `layout.source_writes`.
-        self._marker = f"{self._folder}/unwatched-{job_id}-{rank}"
         self._recorded: set[str] = set()
+        self.belong_to(job_id, rank)
+
+    def belong_to(self, job_id: str, rank: str) -> None:
+        self._marker = f"{self._folder}/unwatched-{job_id}-{rank}"
 
     def includes(self, path: str) -> bool:
         """Whether this job, or one that it comes after, has written, moved or deleted the file."""

@@ -90,6 +90,11 @@ def install(file: str) -> None:
         builtins.open = io.open = _ConfigOpener(submitted)
 
 
+def follow_job() -> None:
+    if _active:
+        _active.writes.belong_to(os.environ.get("FLEET_JOB_ID", ""), os.environ.get("RANK", ""))
+
+
 def restart_if_script_changed(runner: str) -> None:
     """The interpreter reads its main script where no hook can reach, so it is started again with `runner` for that."""
     if _active and _active.replacement(sys.argv[0], SOURCE) is not None:
@@ -111,7 +116,7 @@ def run_script() -> None:
 class _Submitted(Snapshot):
     def __init__(self, file: str) -> None:
         super().__init__(file)
-        self._writes = own_writes.watch(self)
+        self.writes = own_writes.watch(self)
         self._told: set[str] = set()
 
     def replacement(self, given: str, kind: str) -> bytes | None:
@@ -119,7 +124,7 @@ class _Submitted(Snapshot):
         path = self._find(given)
         if path is None or self.index[path][0] != kind or not self.has_changed(path):
             return None
-        if self._writes.includes(path):
+        if self.writes.includes(path):
             return None
         if path not in self._told:
             self._told.add(path)
@@ -140,14 +145,14 @@ class _Submitted(Snapshot):
             for file in (f"{stem}/__init__.py", f"{stem}.py"):
                 if known := self._find(file):
                     earlier = PathFinder.find_spec(name, entries[:position])
-                    if os.path.exists(file) or (earlier and earlier.origin) or self._writes.includes(known):
+                    if os.path.exists(file) or (earlier and earlier.origin) or self.writes.includes(known):
                         return None
                     spec = ModuleSpec(name, SourceFileLoader(name, file), origin=file)
                     spec.has_location = True
                     spec.submodule_search_locations = None if file == f"{stem}.py" else [stem]
                     return spec
             is_gone = not os.path.exists(stem) and os.path.realpath(stem) in self.folders
-            if is_gone and not (PathFinder.find_spec(name, entries) or self._writes.includes(os.path.realpath(stem))):
+            if is_gone and not (PathFinder.find_spec(name, entries) or self.writes.includes(os.path.realpath(stem))):
                 spec = ModuleSpec(name, None, is_package=True)
                 spec.submodule_search_locations = [stem]
                 return spec
