@@ -1,6 +1,7 @@
 """Which of a folder's files travel with a job."""
 
 import io
+import os
 import subprocess
 import zipfile
 from pathlib import Path
@@ -115,3 +116,30 @@ def test_fleetignore_brings_back_a_path_from_an_ignored_folder(gitignore, fleeti
     script(gitignore, ".gitignore")
     script(fleetignore, ".fleetignore")
     assert sent() == expected
+
+
+def test_a_kept_archive_is_sent_only_for_the_very_same_files(monkeypatch):
+    for number in range(100):
+        Path(f"m{number}.py").write_text("lr = 1")
+
+    def packed():
+        return zipfile.ZipFile(io.BytesIO(packing.archive(Path.cwd())))
+
+    first = packing.archive(Path.cwd())
+    with monkeypatch.context() as patched:
+        patched.delattr("fleet.store.jobs.code.zipped")
+        assert packing.archive(Path.cwd()) == first
+    (kept,) = Path(os.environ["FLEET_HOME"], "archives").iterdir()
+    kept.write_bytes(kept.read_bytes()[:-1])
+    assert packing.archive(Path.cwd()) == first
+
+    before = os.stat("m7.py")
+    Path("m7.py").write_text("lr = 2")
+    os.utime("m7.py", ns=(before.st_atime_ns, before.st_mtime_ns))
+    assert packed().read("m7.py") == b"lr = 2"
+    os.chmod("m7.py", 0o755)
+    assert packed().getinfo("m7.py").external_attr >> 16 & 0o100
+    for name in ("m1.py", "m2.py", "m3.py"):
+        Path(name).rename(f"new_{name}")
+        assert f"new_{name}" in packed().namelist()
+    assert len(list(kept.parent.iterdir())) == 4

@@ -5,9 +5,10 @@ from pathlib import Path
 
 import pytest
 
+import fleet
 from fleet.model import layout
 from fleet.store.objects.storage import open_storage
-from tests.harness import log_of, reported, run, script
+from tests.harness import cli, log_of, reported, run, script, until
 
 LOOK = """
     import torch.distributed as dist
@@ -98,3 +99,35 @@ def test_outputs_leave_out_what_was_deleted_or_can_be_rebuilt_and_hold_each_link
     job.download("got")
     assert sorted(os.listdir("got/outputs")) == ["dangling", "latest", "own_cache", "results"]
     assert Path("got/outputs/latest/same").samefile("got/outputs/results/model")
+
+
+def test_a_job_gets_a_spare_copy_of_large_code_only_if_that_is_untouched(cluster):
+    for number in range(100):
+        script("", f"lib/m{number}.py")
+    source = """
+        import os
+        assert not os.path.exists("mine.txt") and len(os.listdir("lib")) == 100 and open("lib/m0.py").read() == ""
+        print("inode", os.stat("lib").st_ino, "end")
+        open("mine.txt", "w").close()
+        open("lib/m0.py", "w").write("changed")
+    """
+    command, spares = script(source), cluster.folder / "home/nodes/a/spares"
+
+    def submit():
+        job = fleet.submit(command, resources_per_worker={"licence": 1})
+        assert job.wait(60) == "succeeded", log_of(job)
+        return job
+
+    def spare():
+        """Its archive is beside it until it is ready."""
+        ready = [path for path in spares.glob(f"*/{command}") if path.read_text() == Path(command).read_text()]
+        return ready and not list(spares.glob("*.zip")) and ready[0].parent
+
+    submit()
+    inode = (until(spare) / "lib").stat().st_ino
+    second = submit()
+    assert f"inode {inode} end" in log_of(second)
+    cli("download", second.id, "../got")
+    assert sorted(path.name for path in Path("../got/outputs").rglob("*") if path.is_file()) == ["m0.py", "mine.txt"]
+    (until(spare) / "lib/m5.py").unlink()
+    submit()

@@ -27,6 +27,8 @@ _CHECK_EVERY_S = 0.5
 _CLAIM_AFTER_S = 0.2
 _UPLOADING_EVERY_S = 5.0
 _LONG_TRANSFER_S = 3.0
+_SPARE_AFTER_S = 0.25
+"""The job that takes this one's place starts first."""
 
 
 class NodeAttempt:
@@ -178,6 +180,9 @@ class NodeAttempt:
         await node.in_thread(self._workspace.remove)
         if node.info.ailment or any(proc.failure and proc.failure.type == NODE_UNFIT for proc in self._procs.values()):
             node.health_check_due.set()  # This attempt's files may have been filling the disk.
+        elif digest := self._workspace.code_to_spare:
+            await asyncio.sleep(_SPARE_AFTER_S)
+            await node.in_thread(lambda: node.spare_code.make(digest))
 
     def _retire(self, proc: RankProcess) -> None:
         async def remove() -> None:

@@ -47,21 +47,22 @@ class Outputs:
         """Restore the files that earlier attempts wrote, as a restart under torchrun would find them.
 
         For an inherited folder, `held` is its last owner, and `whole` is its listing if no other node has files to add.
+        A first attempt may pass a listing too, if it has one.
         """
         ctx = self._ctx
         self._folder.mkdir(exist_ok=True)
         if whole is None and ctx.number > 1 and not (ctx.is_driver or ctx.plan.attempt.no_earlier_outputs):
             outputs.Outputs(open_storage(ctx.plan.home), ctx.job_id).restore(self._folder, ctx.node_rank, held)
-        self._before = whole or self._scan()
+        self._before = whole or self.scan()
 
     def disregard_changes(self) -> None:
         """Take the folder as it now is for what the ranks start with, so that mount points are no outputs."""
         if self._folder.is_relative_to(self._ctx.folder):
-            self._before = self._scan()
+            self._before = self.scan()
 
     def keep(self, reported: Mapping[str, int]) -> None:
         """Store the changes. `reported` maps the real path of each reported checkpoint folder to its report's time."""
-        ctx, before, now, root = self._ctx, self._before, self._scan(), self._folder.resolve()
+        ctx, before, now, root = self._ctx, self._before, self.scan(), self._folder.resolve()
 
         def is_reported(name: str, modified_ns: int) -> bool:
             paths = (root / name, *(root / name).parents) if reported else ()
@@ -92,7 +93,7 @@ class Outputs:
         self._log_omissions(changed, details, [name for name in now.skipped if name not in before.skipped])
         self.left = now if now.plain else None  # A restore from storage would correct links that name this folder.
 
-    def _scan(self) -> Listing:
+    def scan(self) -> Listing:
         return folders.scan(self._folder, self._is_skipped)
 
     def _is_skipped(self, name: str) -> bool:

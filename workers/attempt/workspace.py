@@ -21,6 +21,7 @@ from workers.checkpoints import folders
 from workers.checkpoints.checkpoint_dir import CheckpointDir
 from workers.checkpoints.resume_point import ResumePoint
 from workers.errors import SetupError
+from workers.node import spare_code
 
 
 class Workspace:
@@ -35,6 +36,8 @@ class Workspace:
         self._shared = spec.code if spec.trial and spec.function else None
         self.source = ctx.node.code_cache.path(self._shared) if self._shared else self.folder
         self._acquired = False
+        self.code_to_spare: str | None = None
+        """The digest of code that took long enough to unpack for the node to keep a spare copy."""
         self.outputs = Outputs(ctx, self.folder)
         self._has_outputs = False
         self.function = ctx.folder / "function.pkl"
@@ -58,6 +61,7 @@ class Workspace:
             with contextlib.suppress(OSError):
                 new.folder.mkdir(parents=True, exist_ok=True)
                 last.folder.rename(self.folder)
+                self.code_to_spare, last.code_to_spare = last.code_to_spare, None
                 self._inherited = last.outputs.source, left if len(old.nodes) == 1 else None
 
     def prepare(self) -> None:
@@ -70,6 +74,7 @@ class Workspace:
 
     def _fetch(self) -> None:
         ctx, spec = self._ctx, self._ctx.spec
+        unpacked = None
         self.checkpoint_dir.download_to.mkdir(parents=True, exist_ok=True)
         if spec.storage_path and spec.storage_path not in ctx.node.checked_storage:
             storage.check(open_storage(ctx.plan.root))
@@ -78,7 +83,7 @@ class Workspace:
             ctx.node.code_cache.acquire(self._shared, self.unpack)
             self._acquired = True
         elif spec.code and not (self._shared or self._inherited):
-            self.unpack(self.folder)
+            unpacked = self._unpack_own(spec.code)
         if spec.previous:
             self._blob(spec.previous, self.previous)
         if text := params.as_json(spec):
@@ -86,7 +91,7 @@ class Workspace:
         if self.is_private:
             if spec.input and not (ctx.is_driver or self._inherited):
                 inputs.fetch(ctx, self.folder)
-            self.outputs.restore(*self._inherited or (None, None))
+            self.outputs.restore(*self._inherited or (None, unpacked if ctx.number == 1 and not spec.input else None))
             self._has_outputs = self.checkpoint_dir.path != self.folder
         elif not self.folder.is_dir():
             raise SetupError(f"the working folder {self.folder} does not exist on {ctx.node.name}", local=True)
@@ -104,6 +109,13 @@ class Workspace:
                 self.checkpoint_dir.unpack()
             else:
                 folder_details.unpack(self.restored)
+
+    def _unpack_own(self, digest: str) -> folders.Listing:
+        if (unpacked := self._ctx.node.spare_code.take(digest, self.folder, self.outputs.scan)) is None:
+            self.unpack(self.folder)
+            unpacked = self.outputs.scan()
+        self.code_to_spare = digest if spare_code.is_worthwhile(unpacked) else None
+        return unpacked
 
     @property
     def keeps_outputs(self) -> bool:

@@ -37,6 +37,7 @@ from workers.node.kept_processes import KeptProcesses
 from workers.node.redis_writer import RedisWriter
 from workers.node.shared_memory import SharedMemory
 from workers.node.sockets import SocketFolder
+from workers.node.spare_code import SpareCode
 
 if TYPE_CHECKING:
     from workers.environments.containers import Containers
@@ -91,10 +92,11 @@ class Node:
         self.stopping = False
         with run_as.own_files():  # Otherwise a job could link to /proc/self/fd/N and make the worker reopen the spool.
             self.writer = RedisWriter(self.redis, self.info.incarnation, folder, settings.spool_bytes)
-        for leftovers in ("attempts", "cache", "code", "library", "snapshots"):
+        for leftovers in ("attempts", "cache", "code", "library", "snapshots", "spares"):
             shutil.rmtree(folder / leftovers, ignore_errors=True)
         self.cache = Cache(folder / "cache", settings.cache_bytes, settings.min_free_disk_bytes)
         self.code_cache = CodeCache(folder / "code")
+        self.spare_code = SpareCode(folder / "spares", self.cache)
         self.staging = StagingBudget(settings.staging_bytes)
         self.shared_memory = SharedMemory(settings.shared_memory_bytes)
         self.checked_storage: set[str] = set()

@@ -2,6 +2,7 @@
 
 import functools
 import os
+import re
 import subprocess
 from dataclasses import dataclass, replace
 from fnmatch import fnmatchcase
@@ -28,8 +29,15 @@ class _IgnoreFile:
 
     def match(self, path: str, is_folder: bool) -> str | None:
         """The pattern that decides, as it was written."""
-        index = self.spec.check_file(below(self.folder, path) + ("/" if is_folder else "")).index
+        name = below(self.folder, path) + ("/" if is_folder else "")
+        index = self.spec.check_file(name).index if self._clue.search(name) else None
         return None if index is None else self.patterns[index]
+
+    @functools.cached_property
+    def _clue(self) -> re.Pattern[str]:
+        """Finds some plain text of each pattern. Most names have none of it, and need not be tried against them all."""
+        plain = (re.split(r"[*?/\s!]", re.split(r"[\[\\]", pattern)[0]) for pattern in self.patterns)
+        return re.compile("|".join(re.escape(max(parts, key=len)) for parts in plain))
 
     @property
     def exceptions(self) -> list[str]:

@@ -7,11 +7,10 @@ from collections.abc import Collection, Iterable
 from pathlib import Path
 
 from fleet.client.display import console
-from fleet.client.submission import ignore_rules
+from fleet.client.submission import archive_cache, ignore_rules
 from fleet.client.submission.ignore_rules import Rules
 from fleet.model import limits
 from fleet.model.errors import SpecError
-from fleet.store.jobs import code
 from fleet.system import files, key_files, terminal
 from fleet.system.settings import Settings
 
@@ -33,10 +32,10 @@ def archive(
         raise SpecError(f"the working folder {root} does not exist")
     walk = _Walk(root, source_only, never)
     try:
-        walk.enter(str(root), Rules.at(root), set())
+        walk.enter(str(root), os.path.realpath(root), Rules.at(root), set())
         for path in always:
             walk.add(str(path), path.stat().st_size)
-        packed = code.pack(root, walk.names)
+        packed = archive_cache.pack(root, walk.names, walk.size, Settings.load().home)
     except OSError as error:
         raise SpecError(f"cannot read {error.filename}: {error.strerror}; list it in .fleetignore") from None
     for reason, names in walk.left_behind.items():
@@ -93,25 +92,28 @@ class _Walk:
     """Collects the files to send. Paths are strings, since pathlib would take longer than all of the compression."""
 
     def __init__(self, root: Path, source_only: bool, never: Collection[str]) -> None:
-        self._root, self._source_only, self._home = root, source_only, os.path.realpath(Settings.load().home)
+        self._root, self._source_only, self._home = str(root), source_only, os.path.realpath(Settings.load().home)
         self._never = {os.path.realpath(root / folder) for folder in never}
         self.names: set[str] = set()
         self.left_behind: defaultdict[str, list[str]] = defaultdict(list)
         """The names that are not sent, by the reason."""
         self._sizes: Counter[str] = Counter()
         self._counts: Counter[str] = Counter()
-        self._size = 0
+        self.size = 0
 
-    def enter(self, folder: str, rules: Rules, above: set[str], *, keys_wanted: bool | None = None) -> None:
+    def enter(
+        self, folder: str, real_folder: str, rules: Rules, above: set[str], *, keys_wanted: bool | None = None
+    ) -> None:
         """Within a folder of credentials, `keys_wanted` says whether the user has asked for all of it."""
-        above = above | {os.path.realpath(folder)}
+        above = above | {real_folder}
         with os.scandir(folder) as listing:
             entries = sorted(listing, key=lambda entry: entry.name)
         for entry in entries:
             is_folder = os.path.isdir(entry) if entry.is_symlink() else entry.is_dir()
-            if entry.name in _NEVER or not self._wanted(entry, is_folder):
+            real = os.path.realpath(entry) if entry.is_symlink() else f"{real_folder.rstrip('/')}/{entry.name}"
+            if entry.name in _NEVER or not self._wanted(entry, real, is_folder):
                 continue
-            name = ignore_rules.below(str(self._root), entry.path) + ("/" if is_folder else "")
+            name = ignore_rules.below(self._root, entry.path) + ("/" if is_folder else "")
             reason = rules.ignored_by(entry.path, is_folder)
             if reason and not (is_folder and rules.has_exception_below(entry.path)):
                 self._leave(name, reason)
@@ -123,13 +125,13 @@ class _Walk:
                 self._leave(name, _CREDENTIALS)
             elif not is_folder:
                 self.add(entry.path, entry.stat().st_size)
-            elif os.path.realpath(entry) not in above:
+            elif real not in above:
                 if not (self._source_only or reason):
                     self.add(f"{entry.path}/", 0)
-                self.enter(entry.path, rules.inside(entry.path, reason), above, keys_wanted=wanted)
+                self.enter(entry.path, real, rules.inside(entry.path, reason), above, keys_wanted=wanted)
 
     def add(self, path: str, size: int) -> None:
-        name = ignore_rules.below(str(self._root), path)
+        name = ignore_rules.below(self._root, path)
         if name in self.names:
             return
         if not name.isprintable():
@@ -138,20 +140,20 @@ class _Walk:
         self.names.add(name)
         self._sizes[top] += size
         self._counts[top] += 1
-        self._size += size
-        if self._size > limits.CODE_BYTES:
+        self.size += size
+        if self.size > limits.CODE_BYTES:
             largest = ", ".join(f"{top} ({limits.size(size)})" for top, size in self._sizes.most_common(3) if size)
             raise self._too_much(limits.size(limits.CODE_BYTES), largest)
         if len(self.names) > limits.CODE_FILES:
             most = ", ".join(f"{top} ({count})" for top, count in self._counts.most_common(3))
             raise self._too_much(f"{limits.CODE_FILES} files", most)
 
-    def _wanted(self, entry: os.DirEntry[str], is_folder: bool) -> bool:
+    def _wanted(self, entry: os.DirEntry[str], real: str, is_folder: bool) -> bool:
         if files.PARTIAL in entry.name:  # A run that is stored here is writing it, and is about to rename it.
             return False
         if not is_folder:
-            return (entry.name.endswith(".py") or not self._source_only) and os.path.isfile(entry)
-        real = os.path.realpath(entry)
+            is_file = os.path.isfile(entry) if entry.is_symlink() else entry.is_file()
+            return is_file and (entry.name.endswith(".py") or not self._source_only)
         if _is_environment(entry.path) or real == self._home or real in self._never:
             return False
         hidden = entry.name.startswith(".") or entry.name in _NEVER_SOURCE or not os.access(entry, os.R_OK | os.X_OK)

@@ -6,7 +6,7 @@ import shutil
 import stat
 import zipfile
 import zlib
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from pathlib import Path
 
 from fleet.model import limits
@@ -19,19 +19,35 @@ _ENCRYPTED = 0x1
 UNPACKED_TIME = 946_684_800
 """Unpacked files are dated 2000-01-01, so that any write by the job changes their time, however soon it comes."""
 
+Member = tuple[str, int, bytes]
+"""A file's name, mode and contents."""
+
 
 def pack(root: Path, names: Iterable[str]) -> bytes:
     """Zip the named files. A name that ends in a slash is a folder, which is created even if it is empty."""
+    return zipped(read(root, names))
+
+
+def read(root: Path, names: Iterable[str]) -> Iterator[Member]:
+    folder = str(root)
+    for name in sorted(names):
+        if name.endswith("/"):
+            yield name, 0, b""
+            continue
+        with io.FileIO(f"{folder}/{name}") as file:
+            yield name, _mode(os.fstat(file.fileno()).st_mode), file.readall()
+
+
+def zipped(members: Iterable[Member]) -> bytes:
     buffer = io.BytesIO()
     with zipfile.ZipFile(buffer, "w") as archive:
-        for name in sorted(names):
+        for name, mode, data in members:
             entry = zipfile.ZipInfo(name)
             if entry.is_dir():
                 archive.writestr(entry, b"")
-                continue
-            with open(f"{root}/{name}", "rb", buffering=0) as file:
-                entry.external_attr = (stat.S_IFREG | _mode(os.fstat(file.fileno()).st_mode)) << 16
-                archive.writestr(entry, file.read(), zipfile.ZIP_DEFLATED, 1)
+            else:
+                entry.external_attr = (stat.S_IFREG | mode) << 16
+                archive.writestr(entry, data, zipfile.ZIP_DEFLATED, 1)
     return buffer.getvalue()
 
 
