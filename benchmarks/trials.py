@@ -9,7 +9,7 @@ from collections.abc import Callable
 from typing import Any
 
 
-def run(library: str, journal: str, count: int, seconds: float, halving: bool = False, reuse: bool = True) -> None:
+def run(library: str, journal: str, count: int, seconds: float, halving: bool = False, reuse: bool = False) -> None:
     def note(kind: str, **fields: object) -> None:
         with open(journal, "a") as file:
             file.write(json.dumps({"kind": kind, "time": time.monotonic(), **fields}) + "\n")

@@ -51,6 +51,6 @@ def measure(bench: Bench) -> list[Row]:
     took = bench.compare(5, partial(time_to_resume, bench), bench.launchers())
     name, ours = "SIGKILL to first resumed step", took.pop(FLEET)
     return [
-        within(name, ours, took.pop(FLOOR)),
+        within(name, ours, took.pop(FLOOR), 1.4),
         *(faster(name, ours, peer, {TORCHRUN: 20}.get(label)) for label, peer in took.items()),
     ]

@@ -15,28 +15,30 @@ Launch = Callable[[dict[str, Any]], None]
 
 def overhead(bench: Bench) -> list[Row]:
     fleet, ray, count = bench.fleet(on_s3=False), bench.ray(), bench.size(100, 10)
-    _sweep(bench, ray.sweep, RANKS, shared=True)
+    _sweep(bench, ray.sweep, RANKS, reuse=True)
     sides = {
         FLEET: lambda: _cost(bench, functools.partial(fleet.sweep, torch=False), count),
+        "reused": lambda: _cost(bench, functools.partial(fleet.sweep, torch=False), count, reuse=True),
         FLOOR: lambda: _cost(bench, functools.partial(fleet.sweep, torch=False, library=""), count),
-        RAY: lambda: _cost(bench, lambda arguments: ray.sweep({**arguments, "reuse": False}), bench.size(6, 2)),
-        RAY_TUNED: lambda: _cost(bench, ray.sweep, count, shared=True),
+        RAY: lambda: _cost(bench, ray.sweep, bench.size(6, 2)),
+        RAY_TUNED: lambda: _cost(bench, ray.sweep, count, reuse=True),
     }
     took = bench.compare(5, operator.call, sides)
-    name, ours = f"a no-op trial, of {count}", took.pop(FLEET)
+    name, ours, reused = f"a no-op trial, of {count}", took.pop(FLEET), took.pop("reused").named("")
     return [
         within(name, ours, took.pop(FLOOR)),
-        *(faster(name, ours, peer, {RAY_TUNED: 4}.get(label)) for label, peer in took.items()),
+        *(faster(name, ours, peer, {RAY_TUNED: 2.5}.get(label)) for label, peer in took.items()),
+        faster("the same, with `reuse_actors`", reused, took[RAY_TUNED], 4),
     ]
 
 
 def variants(bench: Bench) -> list[Row]:
     in_folder, on_s3, ray = bench.fleet(on_s3=False), bench.fleet(), bench.ray()
-    _sweep(bench, ray.sweep, RANKS, shared=True)
+    _sweep(bench, ray.sweep, RANKS, reuse=True)
 
     def compare(count: int, rounds: int, sides: dict[str, Launch]) -> list[Row]:
         ours = [functools.partial(_cost, bench, launch, count) for launch in sides.values()]
-        *costs, theirs = bench.rounds(rounds, *ours, functools.partial(_cost, bench, ray.sweep, count, shared=True))
+        *costs, theirs = bench.rounds(rounds, *ours, functools.partial(_cost, bench, ray.sweep, count, reuse=True))
         return [
             faster(f"a no-op trial, of {count:,}{note}", Series(cost), Series(theirs, label=RAY_TUNED))
             for note, cost in zip(sides, costs, strict=True)
@@ -80,14 +82,17 @@ def _cost(bench: Bench, launch: Launch, count: int, **options: Any) -> float:
 
 
 def _sweep(
-    bench: Bench, launch: Launch, count: int, seconds: float = 0, halving: bool = False, shared: bool = False
+    bench: Bench, launch: Launch, count: int, seconds: float = 0, halving: bool = False, reuse: bool = False
 ) -> tuple[float, list[dict[str, Any]]]:
-    """How long `fit()` took, and what each trial noted. With `shared`, trials may have a process in common."""
+    """How long `fit()` took, and what each trial noted."""
     workload = bench.workload("sweep")
-    launch({"journal": str(workload.journal), "count": count, "seconds": seconds, "halving": halving})
+    launch({"journal": str(workload.journal), "count": count, "seconds": seconds, "halving": halving, "reuse": reuse})
     (swept,), ran = workload.entries("swept"), workload.entries("trial")
     check(len(ran) == swept["right"] == count, f"of {count} trials, {len(ran)} ran and {swept['right']} have results")
     # The kernel's numbers for processes come round again, but not within a hundred trials.
     recent = ([trial["process"] for trial in ran[start : start + 100]] for start in range(0, count, 100))
-    check(shared or all(len(set(ids)) == len(ids) for ids in recent), "two trials shared a process")
+    if reuse:
+        check(count <= 2 * RANKS or len({trial["process"] for trial in ran}) < count, "no process was reused")
+    else:
+        check(all(len(set(ids)) == len(ids) for ids in recent), "two trials shared a process")
     return swept["time"] - swept["began"], ran
