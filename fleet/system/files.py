@@ -24,7 +24,7 @@ ABSENT = (errno.ENOENT, errno.ENOTDIR, errno.ENAMETOOLONG)
 """The only errors which prove that nothing is at a path."""
 _FICLONE, _KEEP_SIZE = 0x40049409, 1
 
-_unsynced: set[Path] = set()
+_unsynced: set[str] = set()
 """New folders that a crash could still lose. A thread must also sync those that another thread has just made."""
 
 
@@ -37,15 +37,17 @@ def make_folders(folder: Path, *, durable: bool = False) -> None:
     if not durable:
         folder.mkdir(parents=True, exist_ok=True)
         return
-    ancestors = [folder, *folder.parents]
-    missing = list(itertools.takewhile(lambda path: not path.is_dir(), ancestors))
+    ancestors = [str(folder)]  # These are strings, since pathlib would take longer than the system calls.
+    while (above := os.path.dirname(ancestors[-1]) or ".") != ancestors[-1]:
+        ancestors.append(above)
+    missing = list(itertools.takewhile(lambda path: not os.path.isdir(path), ancestors))
     _unsynced.update(missing)
     if missing:
         folder.mkdir(parents=True, exist_ok=True)
     for path in ancestors:
         if path in missing or path in _unsynced:
             with contextlib.suppress(PermissionError):  # A folder that may be written but not read cannot be synced.
-                sync(path.parent)
+                sync(Path(path).parent)
             _unsynced.discard(path)
 
 

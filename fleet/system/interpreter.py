@@ -66,7 +66,9 @@ def run(program: Mapping[str, Any]) -> None:
 
 def changed_startup_variables(before: Mapping[str, str], after: Mapping[str, str]) -> list[str]:
     """The variables that Python or torch reads at start-up, and that differ between the two environments."""
-    differing = [pair for pair in before.items() ^ after.items() if re.fullmatch(_STARTUP_VARIABLE, pair[0])]
+    differing = [
+        pair for pair in dict(before).items() ^ dict(after).items() if re.fullmatch(_STARTUP_VARIABLE, pair[0])
+    ]
     return sorted({name for name, value in differing if not _LEFT_BY_IMPORTS.fullmatch(f"{name}={value}")})
 
 

@@ -48,8 +48,8 @@ def raise_file_limit() -> None:
 
 def volunteer_for_oom_kill() -> None:
     """When memory runs out, have Linux kill this process or one of its descendants before any service."""
-    with contextlib.suppress(OSError):
-        Path("/proc/self/oom_score_adj").write_bytes(b"1000")
+    with contextlib.suppress(OSError), open("/proc/self/oom_score_adj", "wb", buffering=0) as file:
+        file.write(b"1000")
 
 
 def children(parent: int | None = None) -> list[int]:
@@ -69,10 +69,10 @@ def files_open_for_writing(pid: int) -> set[str]:
     """The files' real paths, on Linux. Unlike psutil, it never touches them, so a dead mount cannot block it."""
     paths = set()
     with contextlib.suppress(OSError):
-        for link in Path(f"/proc/{pid}/fd").iterdir():
+        for link in (f"/proc/{pid}/fd/{number}" for number in os.listdir(f"/proc/{pid}/fd")):
             with contextlib.suppress(OSError):
-                if link.lstat().st_mode & stat.S_IWUSR:
-                    paths.add(str(link.readlink()))
+                if os.lstat(link).st_mode & stat.S_IWUSR:
+                    paths.add(os.readlink(link))
     return paths
 
 

@@ -1,9 +1,11 @@
 """Builds the environment variables that a rank or a driver starts with."""
 
 import contextlib
+import functools
 import itertools
 import json
 import os
+from collections.abc import Mapping
 from pathlib import Path
 
 from fleet.model import credentials, params, resources
@@ -21,14 +23,15 @@ def for_job(ctx: AttemptContext) -> dict[str, str]:
     source = dict(os.environ) if submitters is None else submitters
     secrets = {name: _secret(ctx, name, source) for name in ctx.spec.secrets}
     is_own, roots = submitters is not None, ctx.spec.confined_to
-    keys = storage_keys(source, submitters_own=is_own, is_confined=bool(roots))
-    inherited = {**inheritable(source, submitters_own=is_own), **keys, **secrets}
+    given, on_request = _divide(tuple(source.items()), is_own, bool(roots))
+    inherited = {**given, **secrets}
     inherited.pop(ROOTS_VARIABLE, None)
     if inherited.pop(params.FILE_VARIABLE, None):  # Another job has submitted this one, and these are that job's.
         inherited.pop(params.VARIABLE, None)
-    withheld = {name: source[name] for name in credentials.on_request(source) if name not in inherited}
+    withheld = {name: source[name] for name in on_request if name not in inherited}
     ctx.redactor.learn(to_redact(withheld | inherited) | secrets)
-    _name_withheld(ctx, withheld.keys() - ctx.spec.env.keys() - for_pip().keys())
+    if withheld:
+        _name_withheld(ctx, withheld.keys() - ctx.spec.env.keys() - for_pip().keys())
     trial = ctx.spec.trial
     return {
         "PYTHONUNBUFFERED": "1",
@@ -42,6 +45,16 @@ def for_job(ctx: AttemptContext) -> dict[str, str]:
         **({ROOTS_VARIABLE: json.dumps([ctx.plan.storage, *roots])} if roots else {}),
         **_params_variables(ctx),
     }
+
+
+@functools.lru_cache(maxsize=8)  # Searching every variable for credentials would be a tenth of the cost of a trial.
+def _divide(
+    variables: tuple[tuple[str, str], ...], is_own: bool, is_confined: bool
+) -> tuple[Mapping[str, str], frozenset[str]]:
+    """Return the variables that every job gets, and the names of the credentials that it must ask for."""
+    source = dict(variables)
+    keys = storage_keys(source, submitters_own=is_own, is_confined=is_confined)
+    return {**inheritable(source, submitters_own=is_own), **keys}, frozenset(credentials.on_request(source))
 
 
 def params_file(ctx: AttemptContext) -> Path:

@@ -63,6 +63,9 @@ def main() -> None:
         for name in _PRELOAD[kind]:
             importlib.import_module(name)
         _preload(control, sys.argv[2:-1])
+        if "torch" in _PRELOAD[kind]:
+            with contextlib.suppress(ImportError):  # Some releases of torch import it in the first optimizer step.
+                importlib.import_module("torch.profiler._cupti_monitor")
         if kind == "warm":
             _preload_s3()
         sys.modules[runner].prepare_forks()

@@ -44,7 +44,7 @@ def for_pip() -> dict[str, str]:
 
 def to_redact(variables: Mapping[str, str]) -> dict[str, str]:
     """Return the credentials to redact among these variables. A short one, such as "testing", could name a metric."""
-    found = credentials.values(variables).items()
+    found = credentials.values({k: v for k, v in variables.items() if credentials.is_credential(k, v)}).items()
     return {name: "\n".join(v for v, source in found if source == name and len(v) >= 12) for _, name in found}
 
 

@@ -69,6 +69,10 @@ class Policy:
         return self.state.algorithms.searcher.total_trials(self.definition.tune_config.num_samples)
 
     @property
+    def pending_trials(self) -> int:
+        return sum(trial.status == Trial.PENDING and not trial._held for trial in self.state.active.values())
+
+    @property
     def max_wait_s(self) -> float:
         """How long the next step can wait if nothing happens."""
         state = self.state

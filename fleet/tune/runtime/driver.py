@@ -23,6 +23,9 @@ from fleet.tune.runtime.storage_queries import StorageQueries
 from fleet.tune.search import space
 
 _SPACE_ROWS, _SPACE_CHARS = 200, 500
+_GATHER_S = 0.04
+_WELL_STOCKED = 12
+"""With this many trials in the queue, a node that becomes free need not wait for the driver."""
 _SNAPSHOT_EVERY_S = 10.0
 _SNAPSHOT_SHARE = 0.02
 """The share of the driver's time that snapshots may take. They grow with the sweep, so they must get rarer."""
@@ -36,6 +39,8 @@ class Driver:
         self.policy = Policy(definition, TrialSpecBuilder(job.id, job.wanted, definition.resources, job.home))
         self._pending_rows: list[Document] = []
         self._cursor, self._step_id = 0, ""
+        self._is_awaited = False
+        """A trial has waited in a report for this sweep's decision, so others will."""
         self._snapshot_at = 0.0
         self._uploader = ThreadPoolExecutor(1, "snapshot")
         self._upload: Future[None] | None = None
@@ -84,11 +89,14 @@ class Driver:
 
     def _step(self, wait_s: float) -> None:
         deadline = time.monotonic() + wait_s
-        self._read(0.0 if self._pending_rows else wait_s)
+        if wait_s and self._can_gather_rows():
+            time.sleep(min(wait_s, _GATHER_S))
+        self._read(0.0 if self._pending_rows else max(0.0, deadline - time.monotonic()))
         while not self._pending_rows and (left_s := deadline - time.monotonic()) > 0:
             self.policy.idle()
             self._read(left_s)
         rows, self._pending_rows, now = self._pending_rows, [], self._clock_offset + time.monotonic()
+        self._is_awaited = self._is_awaited or any(row["kind"] == "result" and "token" in row for row in rows)
         result, step_id = self.policy.step(rows, now, self._queries), os.urandom(6).hex()
         persistently(lambda: self._backend.commit_step(step_id, now, result.commands, result.effects))
         self._step_id = step_id
@@ -96,6 +104,10 @@ class Driver:
             self._warn("the new searcher has not learnt from earlier trials that it would not have suggested")
         if self.policy.has_ended or time.monotonic() >= self._snapshot_at:
             self._snapshot()
+
+    def _can_gather_rows(self) -> bool:
+        """Whether a short delay holds nobody up. A step for every row would be a fifth of the cost of a short trial."""
+        return not self._is_awaited and self.policy.pending_trials >= _WELL_STOCKED
 
     def _read(self, wait_s: float) -> None:
         while True:
