@@ -56,6 +56,18 @@ def test_scripts_and_functions_can_use_fleets_library_in_an_image_that_lacks_it(
     assert result.metrics["torch"].startswith("/opt/python/")
 
 
+def test_trials_in_an_image_can_share_a_process(nodes, torch_image):
+    def objective(config):
+        with open("mine.txt", "x"):
+            tune.report({"inside": os.path.exists("/app/main.py"), "pid": os.getpid()})
+
+    # With three trials in turn on two nodes, one node gets at least two.
+    tuning = tune.TuneConfig(num_samples=3, max_concurrent_trials=1, reuse_actors=True)
+    results = tune.Tuner(objective, tune_config=tuning, run_config=tune.RunConfig(image=torch_image)).fit()
+    assert [result.metrics["inside"] for result in results] == [True] * 3
+    assert len({result.metrics["pid"] for result in results}) < 3
+
+
 def test_a_sweep_of_a_function_and_an_experiments_trial_run_in_an_image(nodes, torch_image):
     def objective(config):
         tune.report({"inside": os.path.exists("/app/main.py")})
