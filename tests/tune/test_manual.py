@@ -17,9 +17,10 @@ def test_each_program_in_the_manual_runs_and_finds_what_it_should():
         exec(source, names := {"__name__": "__main__"})
         assert not names["results"].errors
         ran.append(names)
-    function, descent, trainer, bundles = ran
+    function, descent, reused, trainer, bundles = ran
     assert function["best"].metrics["loss"] == min(result.metrics["loss"] for result in function["results"])
     assert descent["trained"].x == pytest.approx(10 * 0.8**9)
+    assert [r.metrics["total"] / r.config["scale"] for r in reused["results"]] == pytest.approx([499_500] * 8)
     assert [r.metrics["rate"] / r.config["train_loop_config"]["lr"] for r in trainer["results"]] == [1, 2]
     assert bundles["results"][0].metrics["total"] == 285
 
