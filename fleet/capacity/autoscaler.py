@@ -25,7 +25,6 @@ from fleet.capacity.requests import Requests
 from fleet.capacity.scaler import Scaler
 from fleet.model import codec, events
 from fleet.model.errors import FleetError, UnavailableError
-from fleet.model.nodes import Closure
 from fleet.store import node_closures, policies
 from fleet.store.objects.storage import Storage, open_storage, resolve_url
 from fleet.store.objects.transfers import in_parallel
@@ -36,8 +35,6 @@ from fleet.system.settings import Settings
 
 log = structlog.get_logger()
 
-_NEVER_S = 10 * 365 * 24 * 3600.0
-"""A drain with this deadline moves no job."""
 _LIST_EVERY_S = 60.0
 """How often the provider is asked while nothing is starting or stopping."""
 _REST_PER_READ = 5
@@ -217,17 +214,16 @@ class _Pool:
 
     def _act(self, actions: Actions, view: FleetView, term: _Term) -> None:
         # A drain would be dropped for a machine that has not joined. This closes it in case it still does.
-        cordon = Closure("drained", CORDON, view.now + _NEVER_S)
         changes: list[node_closures.Change] = [
             *map(events.Undrained, actions.uncordon),
-            *(events.ClosureFound(name, cordon) for name in actions.cordon),
-            *(events.ClosureFound(name, replace(cordon, moves_from=view.now)) for name in actions.empty),
+            *(events.ClosureFound(name, CORDON) for name in actions.cordon),
+            *(events.ClosureFound(name, replace(CORDON, moves_from=view.now)) for name in actions.empty),
             *(events.NodeForgotten(name) for name in actions.forget),
         ]
         in_parallel(self._tell_coordinator, changes)
         for name, why in actions.cordon.items():
             self._log.info(f"closing a node, since {why}", node=name)
-        for name in actions.empty:
+        for name in (name for name in actions.empty if name not in view.closures):
             self._log.info("emptying a node, since its jobs fit on others", node=name)
         term.starts.make(actions.start)
         term.stops.make(self._observer.safe_to_stop(actions.stop) if actions.stop else [])

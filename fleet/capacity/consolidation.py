@@ -43,7 +43,10 @@ def nodes_to_empty(state: State, pool: str, ours: Collection[str], begun: Collec
     chosen = []
     for name in sorted(leaving, key=lambda name: (name not in begun, nodes[name].tasks, name)):
         entries = list(index.on_node.get(name, {}).values())
-        if name in leaving and all(_can_move(entry.job, name, now, has_begun=name in begun) for entry in entries):
+        # Any other task is a driver, which does not move at a checkpoint, and may be that of another pool's job.
+        ranks = sum(not rank.status.has_ended for entry in entries for rank in entry.ranks.get(name, ()))
+        can_move = all(_can_move(entry.job, name, now, has_begun=name in begun) for entry in entries)
+        if name in leaving and ranks == nodes[name].tasks and can_move:
             pool_nodes.update(name, None)
             if move(entries):
                 chosen.append(name)

@@ -14,6 +14,7 @@ from fleet.core.index import CLAIMING, WAITING, Index, JobEntry, JobGroup
 from fleet.core.scheduler import backfill, placement, preemption
 from fleet.core.scheduler.fair_share import FairShares
 from fleet.core.scheduler.fitting import Demand, FreeResources, Offer
+from fleet.core.scheduler.node_needs import NodeNeeds
 from fleet.model import resources
 from fleet.model.attempts import Rank
 from fleet.model.nodes import TOPOLOGY, Node, NodeInfo
@@ -32,10 +33,23 @@ class Need:
     """For each job that needs any, which."""
     unplaceable: list[JobGroup] = field(default_factory=list)
     """The jobs that would not fit even if every spare had joined and nothing were running."""
+    driverless: list[JobEntry] = field(default_factory=list)
+    """The jobs whose drivers get no node, since none could run them or any of their gangs."""
     blocked: str | None = None
     """The first job in line that fits only once running jobs end."""
     has_room_for_a_waiter: bool = False
     """A waiting job would fit, though perhaps only on a node that the autoscaler has closed."""
+
+    def unfit(self, info: NodeInfo, count: int) -> list[str]:
+        """Of the jobs that have got no nodes, those which that many such nodes could not run either."""
+        found = [
+            job_id for each in self.unplaceable if not fits_on(each.demand, info, count) for _, job_id in each.jobs
+        ]
+        for entry in self.driverless:
+            gangs = [fits_on(each, info, count) for each in _gangs(entry)]
+            if not _can_host(entry, info) or (gangs and not any(gangs)):
+                found.append(entry.job.id)
+        return found
 
 
 def estimate(state: State, pool: str, spares: Spares, now: float) -> Need:
@@ -48,6 +62,17 @@ def fits_on(demand: Demand, info: NodeInfo, count: int) -> bool:
     free, names = FreeResources.empty(info), list(map(str, range(count)))
     slots = demand.slots(free) if names and demand.selects(info) else 0
     return bool(slots and placement.max_ranks(demand, [Offer(free, slots, names)]))
+
+
+def _gangs(entry: JobEntry) -> list[Demand]:
+    """Not every sweep's are known before its driver has run."""
+    sweep = entry.job.wanted.sweep
+    return list(map(Demand, sweep.gangs)) if sweep else [entry.demand]
+
+
+def _can_host(entry: JobEntry, info: NodeInfo) -> bool:
+    has_features = entry.demand.features.union(entry.job.features).issubset(info.features)
+    return has_features and NodeNeeds.of_driver(entry.job.wanted).obstacle(info) is None
 
 
 class _Rehearsal:
@@ -165,14 +190,17 @@ class _Rehearsal:
         )
 
     def _place_driver(self, entry: JobEntry) -> None:
-        """A driver holds no resources, so any node will do that has what its job needs."""
-        required, pools = self._index.features(entry.job), (self._pool.name, DEFAULT)
+        """A driver holds no resources, so any node will do that has what it needs. It is no use without its gangs."""
+        job, pools = entry.job, (self._pool.name, DEFAULT)
         hosts = {name: node.info for name, node in self._state.nodes.items() if node.open and node.info.pool in pools}
-        for name, info in (hosts | self._spares).items():
-            if required.issubset(info.features):
-                self._take([name] if name in self._spares else [])
-                self._note_use(entry.job.id, [name])
-                return
+        gangs = [self._spares_for(each, self._offers_if_empty(each)) is not None for each in _gangs(entry)]
+        name = next((name for name, info in (hosts | self._spares).items() if _can_host(entry, info)), None)
+        if name is None or (gangs and not any(gangs)):
+            self._need.driverless.append(entry)
+            return
+        self._take([name] if name in self._spares else [])
+        self._note_use(job.id, [name])
+        self._need.has_room_for_a_waiter = True
 
     def _grow(self, entry: JobEntry) -> None:
         """An elastic job grows only at a checkpoint, so it gets more nodes once its attempt has committed one."""

@@ -1,8 +1,9 @@
 """What a pool's new nodes really offer, which may be less than its file declares. Only a node can show that."""
 
-from collections.abc import Collection, Iterable
+from collections.abc import Collection
 from dataclasses import replace
 
+from fleet.capacity.demand import Need
 from fleet.model import resources
 from fleet.model.jobs import Job
 from fleet.model.nodes import NodeInfo
@@ -21,15 +22,21 @@ class Lessons:
         self._declared = declared
         self._offered = declared, 0.0
         """What the last node to join really offered, and until when that is believed."""
+        self._trusts_next = True
         self._missing: dict[str, tuple[list[str], float]] = {}
         """The paths that each node has found missing as it tried jobs, and until when that holds for new nodes."""
         self.ruled_out: dict[str, None] = {}
-        """The waiting jobs that new nodes could not run."""
+        """The waiting jobs that new nodes have been shown unable to run."""
         self.lacked: list[str] = []
         """The paths that nodes have lately lacked, or lacked when those jobs were ruled out."""
 
     def note_join(self, info: NodeInfo, now: float) -> None:
-        offered = _lesser(self._declared, info)
+        """One node that offers less than those before it may be faulty, so it takes a second to show a change."""
+        offered, is_worse = _lesser(self._declared, info), _lesser(self._offered[0], info) != self._offered[0]
+        if is_worse and not self._trusts_next:
+            self._trusts_next = True
+            return
+        self._trusts_next = False
         if offered != self._offered[0]:
             self.ruled_out.clear()
         self._offered = offered, now + _BELIEVED_S
@@ -41,9 +48,12 @@ class Lessons:
         if not set(before) <= set(info.missing_paths):
             self.ruled_out.clear()
 
-    def rule_out(self, job_ids: Iterable[str], new_node: NodeInfo) -> None:
-        self.ruled_out |= dict.fromkeys(job_ids)
+    def rule_out(self, need: Need, new_node: NodeInfo, most_nodes: int) -> list[str]:
+        """Returns all the jobs that new nodes could not run. Those that the file alone excludes are judged afresh."""
+        unfit, anyway = need.unfit(new_node, most_nodes), set(need.unfit(self._declared, most_nodes))
+        self.ruled_out |= dict.fromkeys(job_id for job_id in unfit if job_id not in anyway)
         self.lacked = new_node.missing_paths or (self.lacked if self.ruled_out else [])
+        return list(dict.fromkeys([*self.ruled_out, *unfit]))
 
     def without_ruled_out(self, state: State) -> State:
         jobs = state.jobs

@@ -7,8 +7,8 @@ from typing import Literal
 from fleet.model.nodes import Closure
 from fleet.model.state import State
 
-CORDON = "the autoscaler is stopping it"
-"""The reason of the autoscaler's own drains."""
+CORDON = Closure("drained", "the autoscaler is stopping it", deadline=4e9)
+"""The autoscaler's own drain, whose deadline never comes. An operator's may inherit only its reason."""
 
 START_S = 300.0
 """The longest that a provider may take to answer a request."""
@@ -44,6 +44,7 @@ class MachineRecord:
     name: str
     requested_at: float
     phase: Literal["requested", "started", "joined", "stopping"] = "requested"
+    has_joined: bool = False
     version: int = 1
 
 

@@ -16,8 +16,9 @@ from fleet.capacity import consolidation, demand
 from fleet.capacity.config import ENDING, PoolConfig
 from fleet.capacity.lessons import Lessons
 from fleet.capacity.model import AT_ONCE, CORDON, START_S, Actions, Failure, FleetView, Listing, MachineRecord, Stuck
-from fleet.model.nodes import Node, NodeInfo
+from fleet.model.nodes import Closure, Node, NodeInfo
 from fleet.model.pool_capacity import PoolCapacity
+from fleet.model.spec import DEFAULT
 from fleet.model.state import State
 
 _RETURN_S = 30.0
@@ -106,7 +107,7 @@ class Scaler:
         for name, machine in self._machines.items():
             if name in emptied:
                 machine.spare_since = None
-                if not _is_emptying(view, name) and _is_due(machine, "empty", now):
+                if _is_due(machine, "empty", now):  # It is repeated, since it soon lapses.
                     actions.empty.append(name)
             elif name in kept:
                 self._keep_or_retire(machine, view, actions, is_needed=name in needed)
@@ -115,15 +116,14 @@ class Scaler:
         wanted = sum(name.startswith(_NEW) for name in needed)
         self._start(wanted, now, new_names, actions, any_coming=bool(coming))
         self.postponed = wanted - len(actions.start)
-        unfit = (each for each in need.unplaceable if not demand.fits_on(each.demand, template, self._config.max_nodes))
-        self._lessons.rule_out((job_id for group in unfit for _, job_id in group.jobs), template)
+        unfit = self._lessons.rule_out(need, template, self._config.max_nodes)
         self.capacity = PoolCapacity(
             template,
             self._config.max_nodes,
             nodes=len(self._machines),
             starting=len(coming) + len(actions.start),
             awaited=[job_id for job_id, names in need.users.items() if not names <= joined],
-            unfit=list(islice(self._lessons.ruled_out, _UNFIT_SHOWN)),
+            unfit=unfit[:_UNFIT_SHOWN],
             lacked=self._lessons.lacked,
             blocked=need.blocked,
             problem=self._why_not_stopped or self._problem or self._why_full(kept),
@@ -262,7 +262,7 @@ class Scaler:
 
     def _keep_or_retire(self, machine: _Machine, view: FleetView, actions: Actions, *, is_needed: bool) -> None:
         name, now = machine.record.name, view.now
-        is_cordoned = name in view.closures and view.closures[name].reason == CORDON
+        is_cordoned = _is_cordon(view.closures.get(name))
         machine.spare_since = None if is_needed else self._spare_since(name, now)
         if is_needed:
             if is_cordoned and _is_due(machine, "uncordon", now):
@@ -288,7 +288,8 @@ class Scaler:
         elif alias := self._possible_alias(machine, view):
             self._why_not_stopped = (
                 f"{name} has not joined, and is not stopped while the node {alias} has work, since that may be the "
-                'same machine under another name; the start command must give all of "$@" to `fleet worker`'
+                'same machine under another name. If it is, have the start command give all of "$@" to `fleet worker`; '
+                "if it is not, delete the machine"
             )
         elif name not in view.busy and has_had_time and _is_due(machine, "stop", view.now):
             _advance(machine, "stopping", actions)
@@ -296,10 +297,13 @@ class Scaler:
 
     def _possible_alias(self, machine: _Machine, view: FleetView) -> str | None:
         """The operator's own command may have dropped the worker's options. The other providers write those."""
-        if not (self._config.commands and machine.is_seen and machine.record.phase in ("requested", "started")):
+        if machine.record.has_joined or not (self._config.commands and machine.is_seen):
             return None
-        newer = (name for name in sorted(view.busy) if view.state.nodes[name].since >= machine.record.requested_at)
-        return next((name for name in newer if name not in self._machines and not re.search(ENDING + "$", name)), None)
+        for name in sorted(view.busy - self._machines.keys()):
+            node, is_rented = view.state.nodes[name], re.search(ENDING + "$", name)
+            if node.since >= machine.record.requested_at and node.info.pool in (self._pool, DEFAULT) and not is_rented:
+                return name
+        return None
 
     def _start(self, wanted: int, now: float, new_names: Iterator[str], actions: Actions, *, any_coming: bool) -> None:
         if now < self._retry_at:
@@ -316,7 +320,7 @@ class Scaler:
 
 def _advance(machine: _Machine, phase: Literal["started", "joined", "stopping"], actions: Actions) -> None:
     if machine.record.phase != phase:
-        machine.record = replace(machine.record, phase=phase)
+        machine.record = replace(machine.record, phase=phase, has_joined=machine.record.has_joined or phase == "joined")
         actions.store.append(machine.record)
 
 
@@ -337,9 +341,13 @@ def _is_ready(view: FleetView, name: str) -> bool:
     return name in view.state.nodes and view.state.nodes[name].state == "ready"
 
 
+def _is_cordon(closure: Closure | None) -> bool:
+    return closure is not None and replace(closure, moves_from=None) == CORDON
+
+
 def _is_emptying(view: FleetView, name: str) -> bool:
     return name in view.closures and view.closures[name].moves_from is not None
 
 
 def _uncordoned(node: Node) -> Node:
-    return replace(node, closure=None) if node.closure and node.closure.reason == CORDON else node
+    return replace(node, closure=None) if _is_cordon(node.closure) else node

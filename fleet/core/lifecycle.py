@@ -308,7 +308,7 @@ def start_driver(state: State, out: Decision, job: Job) -> None:
 def _driver_hosts(state: State, job: Job) -> list[str]:
     """Includes the default pool's nodes, since a sweep's own pool may have none until its trials ask for them."""
     pools, required = (job.wanted.pool, DEFAULT), index.of(state).features(job)
-    needs = NodeNeeds() if job.wanted.driver_is_outside else NodeNeeds.of(job.wanted)
+    needs = NodeNeeds.of_driver(job.wanted)
     nodes = (node.info for node in state.nodes.values() if node.open and needs.obstacle(node.info) is None)
     return [info.name for info in nodes if info.pool in pools and required.issubset(info.features)]
 

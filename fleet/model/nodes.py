@@ -13,6 +13,8 @@ TOPOLOGY = "topology"
 APPTAINER, UV, MICROMAMBA = PROGRAMS = "apptainer", "uv", "micromamba"
 NAMESPACES = "user namespaces"
 
+MOVES_FOR_S = 120.0
+
 
 @dataclass(slots=True)
 class NodeInfo:
@@ -67,7 +69,9 @@ class Closure:
     deadline: float | None = None
     """When a drain moves all of the node's jobs. With no deadline, the preemptible jobs are moved at once."""
     moves_from: float | None = None
-    """Before the deadline, a preemptible job is moved just after the first checkpoint that it saves after this time."""
+    """Before the deadline, a preemptible job is moved just after the first checkpoint that it saves after this time.
+
+    That holds for `MOVES_FOR_S`, since whoever has closed the node may be gone, and the room elsewhere with it."""
 
 
 @dataclass(slots=True)

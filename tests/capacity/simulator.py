@@ -13,12 +13,13 @@ from fleet.capacity.scaler import Scaler
 from fleet.core import decide
 from fleet.model import commands, events
 from fleet.model.jobs import Job
-from fleet.model.nodes import Closure
 from fleet.model.spec import parse_spec
 from fleet.model.state import State
 
 INTERVAL_S = Config.model_fields["interval"].default
 NODE = {"cpus": 64, "gpus": 8}
+SWEEP = {"python": "3.11", "blob": "0" * 64}
+WITH_CALLBACKS = {**SWEEP, "callbacks": "1" * 64}
 STOP_S, RESUME_S = 30, 20
 """How long a job takes to stop, and to get back to work from a checkpoint. It does no useful work meanwhile."""
 
@@ -67,7 +68,7 @@ class World:
         self.machines, self.ledger, self.runs = {}, {}, {}
         self.stock = math.inf
         """How many machines the provider can have running."""
-        self.refusals_are_certain = True
+        self.refusals_are_certain, self.is_autoscaler_away = True, False
         self.announced = self.config.node.info("default")
         self.requests = []
         """When the provider was asked for a machine."""
@@ -80,7 +81,7 @@ class World:
     def submit(self, run_s=3600.0, at=None, saves_every_s=None, **fields):
         """Each rank takes one GPU, unless `fields` say otherwise."""
         job_id, at = f"job{len(self.runs)}", self.now if at is None else at
-        spec = parse_spec({"command": ["train"], "gpus_per_worker": 1, **fields})
+        spec = parse_spec({**({} if "function" in fields else {"command": ["train"]}), "gpus_per_worker": 1, **fields})
         job = Job(job_id, spec, "/s", "/s", f"/s/{job_id}", at, awaiting=list(spec.after))
         self.runs[job_id] = Run(job, run_s, saves_every_s)
         if at > self.now:
@@ -109,6 +110,13 @@ class World:
             assert self.now < end, f"stuck, with {list(self.state.jobs)} and {self.running}"
             self._round(end if self._agenda or self.state.jobs else self.now)
 
+    def add_own_worker(self, name, **changes):
+        self.tell(events.NodeJoined(replace(self.announced, name=name, incarnation=name, warm=True, **changes)))
+
+    def drain(self, name):
+        self.tell(events.Drained(name, "", None))
+        self._closures[name] = self.state.nodes[name].closure
+
     def kill(self, name):
         """The machine goes, and its node is soon missed."""
         self.machines[name].stopped_at = self.now
@@ -126,7 +134,7 @@ class World:
                 self._follow(write)
 
     def _round(self, end):
-        is_quiet = self._scale()
+        is_quiet = self.is_autoscaler_away or self._scale()
         following = self.now + INTERVAL_S
         if is_quiet:  # Nothing can change until the next event, so the rounds before it are skipped.
             upcoming = min(end, self._next_event())
@@ -147,7 +155,9 @@ class World:
 
     def _scale(self):
         listed = {name: "running" for name in self.running if self.machines[name].listed_at <= self.now}
-        view = FleetView(self.state, frozenset(filter(self._is_busy, self.state.nodes)), dict(self._closures), self.now)
+        jobs = {job_id: job for job_id, job in self.state.jobs.items() if job.wanted.pool == "default"}
+        state = State(jobs, self.state.nodes, projects=self.state.projects)
+        view = FleetView(state, frozenset(filter(self._is_busy, self.state.nodes)), dict(self._closures), self.now)
         actions = self.scaler.decide(view, listed, self._names)
         self.ledger |= {record.name: record for record in actions.store}
         acts = any(vars(actions).values())
@@ -157,9 +167,9 @@ class World:
             self._close(name, None)
         for name in actions.cordon:
             self.before_cordon()
-            self._close(name, Closure("drained", CORDON, self.now + 1e9))
+            self._close(name, CORDON)
         for name in actions.empty:
-            self._close(name, Closure("drained", CORDON, self.now + 1e9, moves_from=self.now))
+            self._close(name, replace(CORDON, moves_from=self.now))
         for name in actions.stop:
             assert name in self._closures, f"{name} was stopped while it could be given work"
             assert not self._is_busy(name), f"{name} was stopped while it had work"
@@ -221,7 +231,7 @@ class World:
 
     def _claim(self, task):
         run = self.runs[task.job_id]
-        if task.rank == 0:
+        if task.rank == 0 and not (run.job.driver and run.job.driver.token == task.token):
             run.starts.append(self.now)
             delay_s = RESUME_S if run.saved_s else 0
             self._later(delay_s + run.run_s - run.saved_s, lambda: self._exit(task.token, interrupted=False))

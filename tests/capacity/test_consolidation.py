@@ -4,7 +4,7 @@ import random
 
 import pytest
 
-from tests.capacity.simulator import RESUME_S, STOP_S, Faults, World
+from tests.capacity.simulator import RESUME_S, STOP_S, SWEEP, WITH_CALLBACKS, Faults, World
 
 
 def scattered(pool=None, **fields):
@@ -37,6 +37,7 @@ def test_jobs_move_just_after_their_next_checkpoints_and_the_emptied_nodes_stop(
         ({}, {"saves_every_s": None}),
         ({}, {"preemptible": False}),
         ({}, {"workers": 5}),
+        ({}, {"function": WITH_CALLBACKS}),
     ],
 )
 def test_no_job_is_moved_unless_that_is_allowed_loses_no_work_and_frees_a_node(pool, fields):
@@ -53,6 +54,32 @@ def test_a_node_that_is_being_emptied_is_opened_again_for_a_job_that_fits_there(
     gang = world.submit(workers=21)
     world.run(20)
     assert (gang.state, len(world.machines)) == ("running", 3)
+
+
+def test_a_node_with_the_driver_of_another_pools_sweep_stays_open():
+    world = World(consolidate=True)
+    world.submit(200)
+    world.run(150)
+    sweep = world.submit(sweep=SWEEP, pool="other", if_unplaceable="wait")
+    world.run(600)
+    assert world.state.nodes[sweep.driver.ranks[0].node].open
+
+
+def test_an_operators_drain_of_a_node_that_is_being_emptied_is_not_undone():
+    world, _ = scattered()
+    world.run(1200)
+    world.drain(name := next(name for name, node in world.state.nodes.items() if node.closure))
+    gang = world.submit(workers=21)
+    world.run(600)
+    assert name not in {rank.node for rank in gang.attempt.ranks}
+
+
+def test_no_job_is_moved_long_after_the_autoscaler_has_gone():
+    world, jobs = scattered()
+    world.run(1200)
+    world.is_autoscaler_away = True
+    world.run(4000)
+    assert [len(job.attempts) for job in jobs] == [1, 1, 1]
 
 
 @pytest.mark.parametrize("seed", range(4))

@@ -9,11 +9,9 @@ import pytest
 from fleet.capacity.model import AT_ONCE, CORDON, FleetView, MachineRecord
 from fleet.model import events, resources
 from fleet.model.failures import NODE_UNFIT, Failure
-from fleet.model.jobs import Job
-from fleet.model.nodes import Closure, Node
-from fleet.model.spec import parse_spec
+from fleet.model.nodes import Node
 from fleet.model.state import Project, State
-from tests.capacity.simulator import NODE, Faults, World, new_scaler
+from tests.capacity.simulator import NODE, SWEEP, WITH_CALLBACKS, Faults, World, new_scaler
 
 
 def test_a_pool_goes_from_no_nodes_to_a_finished_gang_and_back_to_none():
@@ -148,10 +146,48 @@ def test_an_elastic_job_gets_more_nodes_once_it_has_shown_that_it_checkpoints():
 
 def test_a_sweep_gets_a_node_for_its_driver():
     world = World()
-    spec = parse_spec({"command": ["train"], "sweep": {"python": "3.11", "blob": "0" * 64}})
-    world.tell(events.Submitted(Job("sweep", spec, "/s", "/s", "/s/sweep", 0)))
+    sweep = world.submit(sweep=SWEEP)
     world.run(60)
-    assert (len(world.machines), world.scaler.capacity.awaited) == (1, ["sweep"])
+    assert (len(world.machines), world.scaler.capacity.awaited) == (1, [sweep.id])
+
+
+@pytest.mark.parametrize(
+    "fields",
+    [
+        {"sweep": SWEEP, "function": SWEEP, "mount": "/data/set:data"},
+        {"sweep": {**SWEEP, "gangs": [{"gpus_per_worker": 9}]}},
+        {"function": WITH_CALLBACKS, "gpus_per_worker": 9},
+    ],
+)
+def test_a_driver_gets_no_node_that_could_not_run_it_or_its_gangs(fields):
+    world = World()
+    job = world.submit(if_unplaceable="wait", **fields)
+    world.run(600)
+    assert (world.machines, world.scaler.capacity.unfit) == ({}, [job.id])
+
+
+def test_a_gang_that_was_too_large_gets_its_nodes_once_the_operator_has_added_one():
+    world = World(max_nodes=2)
+    job = world.submit(workers=24)
+    world.run(60)
+    world.add_own_worker("host")
+    world.run(200)
+    assert job.state == "running"
+
+
+def test_one_machine_that_lacks_a_gpu_does_not_stop_the_pool_growing():
+    world = World()
+    whole = world.announced
+    world.submit(workers=8)
+    world.run(200)
+    world.announced = replace(
+        whole, gpus=whole.gpus[:7], resources={**whole.resources, **resources.to_units({"GPU": 7})}
+    )
+    job = world.submit(workers=8)
+    world.run(125)
+    world.announced = whole
+    world.run(200)
+    assert (job.state, len(world.machines), len(world.running)) == ("running", 3, 2)
 
 
 def test_the_least_number_of_nodes_is_kept_and_a_lost_one_is_replaced():
@@ -187,7 +223,7 @@ def test_a_job_that_is_placed_as_its_node_is_being_closed_keeps_that_node():
 
 def test_a_node_with_no_ranks_is_kept_for_as_long_as_it_has_orders():
     """As it does for an unfinished upload or a memory snapshot."""
-    config, closure = World().config, Closure("drained", CORDON, 1e9)
+    config, closure = World().config, CORDON
     node = Node(replace(config.node.info("default"), name="a"), gpu_used=[0] * 8, closure=closure)
 
     def stopped(busy):
@@ -254,7 +290,7 @@ def test_a_job_that_waits_for_a_machine_to_be_stopped_is_told_so():
     world = World(max_nodes=1)
     world.submit()
     scaler = new_scaler(world.config, [MachineRecord("a", 0, "stopping")])
-    view = FleetView(world.state, frozenset(), {"a": Closure("drained", CORDON, 1e9)}, 0)
+    view = FleetView(world.state, frozenset(), {"a": CORDON}, 0)
     actions = scaler.decide(view, {"a": "running"}, iter("b"))
     assert (actions.stop, actions.start) == (["a"], [])
     assert "at max_nodes until a has been stopped" in scaler.capacity.problem
@@ -353,20 +389,29 @@ def test_a_machine_is_not_stopped_while_it_may_be_working_under_another_name():
     world = World(faults=Faults(dud=1), max_nodes=1)
     job = world.submit()
     world.run(100)
-    world.tell(events.NodeJoined(replace(world.announced, name="host", incarnation="host", warm=True)))
+    world.add_own_worker("host")
     world.run(3000)
     assert (len(world.running), job.state) == (1, "running")
     assert "is not stopped while the node host has work" in world.scaler.capacity.problem
     world.finish()
 
 
-def test_an_older_worker_of_the_operators_own_keeps_no_machine_from_being_stopped():
+def test_a_stop_is_not_repeated_once_the_machine_may_have_work_under_another_name():
+    world = World()
+    world.add_own_worker("host")
+    scaler = new_scaler(world.config, [MachineRecord("a", 0, "stopping")])
+    views = [FleetView(world.state, frozenset(busy), {"a": CORDON}, now) for now, busy in [(0, []), (60, ["host"])]]
+    assert [scaler.decide(view, {"a": "running"}, iter(())).stop for view in views] == [["a"], []]
+
+
+@pytest.mark.parametrize(("pool", "joins_first"), [("default", True), ("other", False)])
+def test_a_worker_that_is_older_or_in_another_pool_keeps_no_machine_from_being_stopped(pool, joins_first):
     world = World(faults=Faults(dud=1), max_nodes=1)
-    world.tell(events.NodeJoined(replace(world.announced, name="host", incarnation="host", warm=True)))
-    world.submit(workers=8)
-    world.run(100)
-    world.submit()
-    world.run(1000)
+    world.submit(at=100)
+    world.run(0 if joins_first else 200)
+    world.add_own_worker("host", pool=pool)
+    world.submit(workers=8, pool=pool)
+    world.run(1200)
     assert world.machines["node00000"].stopped_at
 
 

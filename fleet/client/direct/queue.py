@@ -75,7 +75,7 @@ def why(redis: Any | None, history: History, record: JobRecord) -> Document:
 
 def _autoscaling(capacity: Document | None, job_id: str, *, in_line: bool) -> str | None:
     """What the pool's autoscaler is doing for a waiting job."""
-    if capacity is None or not (in_line or job_id in capacity["awaited"]):
+    if capacity is None or not (in_line or job_id in (*capacity["awaited"], *capacity["unfit"])):
         return None
     if not capacity["is_running"]:
         return "no nodes are coming: the pool's autoscaler is not running"

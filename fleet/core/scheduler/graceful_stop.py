@@ -8,6 +8,7 @@ from fleet.model.attempts import Attempt, StopReason
 from fleet.model.commands import Decision
 from fleet.model.failures import Failure
 from fleet.model.jobs import Claim, Job
+from fleet.model.nodes import MOVES_FOR_S
 from fleet.model.state import State
 
 
@@ -55,8 +56,8 @@ def _moves_at(state: State, job: Job, attempt: Attempt, name: str) -> float:
         return 0
     if node.closure is None or node.closure.kind == "quarantined":
         return math.inf
-    saves_from = node.closure.moves_from
-    if saves_from is not None and job.wanted.preemptible and (attempt.saved_at or -math.inf) > saves_from:
+    saved_after_s = (attempt.saved_at or -math.inf) - (node.closure.moves_from or math.inf)
+    if job.wanted.preemptible and 0 < saved_after_s <= MOVES_FOR_S:
         return 0
     if node.closure.deadline is not None:
         return node.closure.deadline

@@ -31,6 +31,10 @@ class NodeNeeds:
         }
         return cls(tuple(name for name in wanted if wanted[name]), mounted, bool(mounted and spec.submitter))
 
+    @classmethod
+    def of_driver(cls, spec: JobSpec) -> "NodeNeeds":
+        return cls() if spec.driver_is_outside else cls.of(spec)
+
     def obstacle(self, info: NodeInfo) -> str | None:
         """Words that follow the node's name, if it cannot run the job."""
         for name in self.tools:
