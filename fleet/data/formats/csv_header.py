@@ -20,7 +20,7 @@ _DELIMITERS = ",;\t|\x01"
 _SAMPLE_ROWS = 100
 _TITLE_ROWS = 30
 _SEP_LINE = re.compile(rb'"?sep=([^\r\n])"?[,;\t]*(\r\n?|\n|\Z)', re.IGNORECASE)
-_BLANK_LINES = re.compile(rb"(?:[ \t,;|]*+(?:\r\n?|\n))++")
+_BLANK_LINES = re.compile(rb"(?>[ \t,;|]*+(?:\r\n?|\n))++")
 _NUMBER = re.compile(r"\s*[+-]?(\d[\d.,]*|[.,]\d+)([eE][+-]?\d+)?\s*")
 _USUAL_NAME = re.compile(
     r"(?i)(\w+[_ ]){,2}(id|key|index|name|title|text|label|class|target|category|type|group|tag|word|token|sentence"

@@ -78,8 +78,8 @@ class Dialect:
         if not most and not (self.quoting and (b'"' in data or (self.backslashed and b"\\" in data))):
             return end
         unquoted = ESCAPES[self.escapes] % {b"delimiter": re.escape(self.delimiter.encode())}
-        row = rb"(?:%b|%b)*+" % (self._quoted, unquoted) if self.quoting else rb"[^\r\n]*+"
-        found = re.compile(rb"(?s)(?:%b(?:\r\n?|\n)){,%b}+" % (row, str(most).encode())).match(data, 0, end)
+        row = rb"(?>%b|%b)*+" % (self._quoted, unquoted) if self.quoting else rb"[^\r\n]*+"
+        found = re.compile(rb"(?s)(?>%b(?:\r\n?|\n)){,%b}+" % (row, str(most).encode())).match(data, 0, end)
         return found.end() if found else 0
 
     def check_quotes(self, chunk: Chunk, *, strict_tabs: bool = False) -> None:
@@ -204,7 +204,7 @@ class Dialect:
         delimiter = re.escape(self.delimiter.encode())
         start = rb"(?<![^%b\r\n])" % delimiter + (rb"|(?<=%b )" % delimiter if self.spaced else b"")
         inside = rb'[^"\\]++|\\.' if self.backslashed else rb'[^"]++|""'
-        return rb'(?:%b)"(?:%b)*+"(?= *+(?![^%b\r\n]))' % (start, inside, delimiter)
+        return rb'(?:%b)"(?>%b)*+"(?= *+(?![^%b\r\n]))' % (start, inside, delimiter)
 
 
 def mask(booleans: pa.Array) -> np.ndarray:

@@ -29,7 +29,7 @@ from fleet.model.errors import DataError
 _FORMAT = FileFormat("JSON", ("json", "jsonl", "ndjson"))
 _BATCH_CHARACTERS = 32 * limits.KIB
 _BETWEEN_ROWS = re.compile(r"[\s,\[\]\ufeff]*+")
-_WHOLE_CHARACTERS = re.compile(rb"(?si)(?:[^\\]++|\\ud[89ab]..\\ud[c-f]..|\\(?!ud[89a-f]).?)*+")
+_WHOLE_CHARACTERS = re.compile(rb"(?si)(?>[^\\]++|\\ud[89ab]..\\ud[c-f]..|\\(?!ud[89a-f]).?)*+")
 
 
 @dataclass(frozen=True)
