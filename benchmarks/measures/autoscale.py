@@ -18,7 +18,8 @@ _BOOT_S, _MOST_NODES = 120.0, 16
 def measure(bench: Bench) -> list[Row]:
     rows = []
     cases = [(name, draw, None) for name, draw in WORKLOADS.items()]
-    cases.append(("the same sweeps, saving every 3 minutes, with `consolidate`", sweeps, 180.0))
+    after_sweeps = 1 + list(WORKLOADS.values()).index(sweeps)
+    cases.insert(after_sweeps, ("the same sweeps, saving every 3 minutes, with `consolidate`", sweeps, 180.0))
     for name, draw, saves_every_s in cases:
         draws = (draw(random.Random(seed), bench.size(5, 1)) for seed in itertools.count())
         (samples,) = bench.rounds(3, lambda draws=draws, every=saves_every_s: _simulate(next(draws), every))
@@ -28,8 +29,9 @@ def measure(bench: Bench) -> list[Row]:
         fixed = Series(figures["fixed"], "node hours", "the same, with no rank moved")
         rows += [
             within(title, hours, least, 1.1),
-            Row("moves for each job", Series(figures["moves"], "")) if saves_every_s else within(title, hours, fixed),
+            *([] if saves_every_s else [within(title, hours, fixed)]),
             within(title, hours, Series(figures["work"], "node hours", "the jobs' GPU hours / 8")),
+            *([Row("moves for each job", Series(figures["moves"], ""))] if saves_every_s else []),
             Row("a job's wait, median", Series(figures["median"], "min")),
             Row("a job's wait, 95th percentile", Series(figures["tail"], "min")),
         ]
