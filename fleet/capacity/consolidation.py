@@ -2,8 +2,8 @@
 
 import math
 from collections.abc import Collection
-from dataclasses import replace
 
+from fleet.capacity.demand import with_copied_nodes
 from fleet.core.index import Index, JobEntry
 from fleet.core.scheduler import placement
 from fleet.model.attempts import Rank
@@ -16,8 +16,8 @@ _SETTLE_S = 300.0
 
 def nodes_to_empty(state: State, pool: str, ours: Collection[str], begun: Collection[str], now: float) -> list[str]:
     """Of `ours`, those that have `begun` come first, and then the emptiest. `state` is not changed."""
-    nodes = {name: replace(node, gpu_used=list(node.gpu_used)) for name, node in state.nodes.items()}
-    index = Index(State(state.jobs, nodes, projects=state.projects), math.inf)
+    copy = with_copied_nodes(state)
+    nodes, index = copy.nodes, Index(copy, math.inf)
     pool_nodes = index.pool(pool).nodes
     leaving = {name for name in ours if pool_nodes.type_of(name) and (nodes[name].tasks or name in begun)}
 

@@ -64,6 +64,12 @@ def fits_on(demand: Demand, info: NodeInfo, count: int) -> bool:
     return bool(slots and placement.max_ranks(demand, [Offer(free, slots, names)]))
 
 
+def with_copied_nodes(state: State) -> State:
+    """A state on whose nodes ranks can be booked without changing the original."""
+    nodes = {name: replace(node, gpu_used=list(node.gpu_used)) for name, node in state.nodes.items()}
+    return State(state.jobs, nodes, projects=state.projects)
+
+
 def _gangs(entry: JobEntry) -> list[Demand]:
     """Not every sweep's are known before its driver has run."""
     sweep = entry.job.wanted.sweep
@@ -77,8 +83,7 @@ def _can_host(entry: JobEntry, info: NodeInfo) -> bool:
 
 class _Rehearsal:
     def __init__(self, state: State, pool: str, spares: Spares, now: float) -> None:
-        nodes = {name: replace(node, gpu_used=list(node.gpu_used)) for name, node in state.nodes.items()}
-        self._state, self._spares, self._now = State(state.jobs, nodes, projects=state.projects), dict(spares), now
+        self._state, self._spares, self._now = with_copied_nodes(state), dict(spares), now
         self._index = Index(self._state, math.inf)  # A job that is backing off will soon want its nodes again.
         self._pool = self._index.pool(pool)
         self._shares = FairShares(self._state, self._pool)

@@ -23,6 +23,7 @@ class Lessons:
         self._offered = declared, 0.0
         """What the last node to join really offered, and until when that is believed."""
         self._trusts_next = True
+        """Whether the next node is believed even if it offers less: it is the first, or the last one did too."""
         self._missing: dict[str, tuple[list[str], float]] = {}
         """The paths that each node has found missing as it tried jobs, and until when that holds for new nodes."""
         self.ruled_out: dict[str, None] = {}

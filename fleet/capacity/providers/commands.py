@@ -7,7 +7,7 @@ from typing import Literal
 
 from fleet.capacity.config import ENDING, CommandsConfig
 from fleet.capacity.model import Listing
-from fleet.capacity.providers.base import ProviderError, run
+from fleet.capacity.providers.base import ProviderError, RefusedError, run
 
 
 class Commands:
@@ -18,10 +18,10 @@ class Commands:
         self._name = re.compile(rf"(?<![\w.-]){re.escape(pool)}({ENDING})(?![\w-])", re.IGNORECASE)
 
     def start(self, name: str, worker_options: list[str]) -> None:
-        """A script can fail after it has made its machine, and one that never ends may be the worker itself."""
+        """A script that never ends may be the worker itself, so it is not killed once its node has joined."""
         try:
             self._run("start", self._config.start, name, worker_options, lambda: self._has_joined(name))
-        except ProviderError as error:
+        except RefusedError as error:  # An exit code does not prove that no machine was made.
             raise ProviderError(str(error)) from None
 
     def machines(self) -> Listing:
