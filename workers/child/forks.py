@@ -133,21 +133,24 @@ def _for_open_files(action: str) -> None:
 
 
 def host_store(port: int, listener: int) -> NoReturn:
-    """Serve an attempt's rendezvous, as torchrun's agent does, on a socket that is already listening."""
+    """Serve an attempt's rendezvous, as torchrun's agent does."""
+    _GROUPS.append(open_store(port, listener))
+    while True:
+        signal.pause()
+
+
+def open_store(port: int, listener: int) -> Any:
+    """Start torch's store on a socket that is already listening."""
     import torch
     from torch.distributed import TCPStore  # type: ignore[attr-defined]
 
-    _GROUPS.append(
-        TCPStore(
-            "127.0.0.1",
-            port,
-            is_master=True,
-            timeout=timedelta(seconds=60),
-            wait_for_workers=False,
-            master_listen_fd=listener,
-            # Before 2.8, only torch's older server takes a listening socket. Clients cannot tell the two apart.
-            use_libuv=versions.release(torch.__version__) >= (2, 8),
-        )
+    return TCPStore(
+        "127.0.0.1",
+        port,
+        is_master=True,
+        timeout=timedelta(seconds=60),
+        wait_for_workers=False,
+        master_listen_fd=listener,
+        # Before 2.8, only torch's older server takes a listening socket. Clients cannot tell the two apart.
+        use_libuv=versions.release(torch.__version__) >= (2, 8),
     )
-    while True:
-        signal.pause()

@@ -23,6 +23,7 @@ from typing import Any, NoReturn
 from fleet.system import processes
 from workers.child import namespaces
 
+_WORKING_SET = "workers.child.working_set"
 _COMMON = ("numpy.random", "cloudpickle", "fleet.tune", "workers.child.rank")
 _PRELOAD = {
     "plain": (),
@@ -34,6 +35,7 @@ _PRELOAD = {
         "torch._dynamo",
         "fleet.train.torch.recovery.obstacles",
         "fleet.train.torch.recovery.units",
+        _WORKING_SET,
         *_COMMON,
     ),
 }
@@ -119,6 +121,8 @@ class _Server:
         self._children: set[int] = set()
         self._spares: dict[int, socket.socket] = {}
         """Children that were forked ahead of their requests, and the sockets on which they wait for one."""
+        self._working_set = sys.modules.get(_WORKING_SET) if sys.platform == "linux" else None
+        self._pages: object = None
 
     def serve(self) -> dict[str, Any]:
         """Serve requests. This returns only in a new child, with the request that the child is to run."""
@@ -165,10 +169,14 @@ class _Server:
     def _fork_spare(self) -> _Order | None:
         ours, theirs = socket.socketpair()
         with theirs, contextlib.suppress(OSError):  # With no spare, the next request forks, and reports any error.
+            if self._working_set and self._pages is None:
+                self._pages = self._working_set.measure()
             if pid := self._fork():
                 self._spares[pid] = ours
                 return None
             ours.close()
+            if self._working_set:
+                self._working_set.populate(self._pages)
             try:
                 return receive_order(theirs)
             except (EOFError, OSError):
@@ -179,8 +187,8 @@ class _Server:
     def _hand_to_spare(self, order: _Order) -> int | None:
         if not self._spares:
             return None
-        pid, channel = self._spares.popitem()
-        with channel, contextlib.suppress(OSError):
+        pid = next(iter(self._spares))  # The newest may still be populating its pages.
+        with self._spares.pop(pid) as channel, contextlib.suppress(OSError):
             send_order(channel, *order)
             return pid
         return None
