@@ -41,9 +41,13 @@ HEADLINE = {
     "start": start.measure,
     "cold": cold.measure,
     "recovery": recovery.measure,
+    "replacement": replacement.pause,
     "goodput": goodput.measure,
     "report": report.measure,
     "state": state.measure,
+    "stall": stall.measure,
+    "commit": commit.measure,
+    "restore": restore.measure,
     "trials": sweep.overhead,
     "ingest": ingest.measure,
     "status": status.measure,
@@ -51,14 +55,10 @@ HEADLINE = {
 MEASURES = {
     **HEADLINE,
     "step": step.measure,
-    "replacement": replacement.pause,
     "recoverable": replacement.step_time,
     "churn": replacement.goodput,
     "idle": idle.measure,
     "checkpoint": checkpoint.measure,
-    "commit": commit.measure,
-    "restore": restore.measure,
-    "stall": stall.measure,
     "peers": peers.measure,
     "memory": memory.measure,
     "datasets": ingest.variants,
@@ -84,4 +84,6 @@ MEASURES = {
     "flood": flood.measure,
     "soak": soak.measure,
 }
-WITH_RAY = frozenset({*HEADLINE.keys() - {"status"}, "checkpoint", "datasets", "sweeps"})
+WITH_RAY = frozenset(
+    {"start", "cold", "recovery", "goodput", "report", "state", "trials", "ingest", "checkpoint", "datasets", "sweeps"}
+)

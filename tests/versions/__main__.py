@@ -39,6 +39,7 @@ AT_BOTH_ENDS = {
     "workers/test_hardware.py": None,
     "workers/test_nvml.py": None,
     "workers/test_drivers.py": None,
+    "workers/test_working_set.py": None,
     "system/test_activity.py": None,
     "data/test_files.py": ["one_file_on_s3", "images_are_shuffled"],
     "data/formats/test_csv.py": ["a_file_as_people_save_it"],
