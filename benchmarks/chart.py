@@ -14,10 +14,10 @@ _OURS, _FLOOR, _THEIRS = "#0b62d6", "#c9ced6", "#6b7480"
 
 
 def draw(rows: Sequence[Row], target: Path) -> None:
-    """Of the measures that have a target and a peer, and are no variant of another."""
+    """Of the times and the shares that have a target and a peer, and are no variant of another."""
     groups = [[*group] for _, group in itertools.groupby(rows, lambda row: row.measure)]
     groups = [g for g in groups if g[0].fleet and g[0].peer and not g[0].measure.startswith("the same")]
-    groups = [group for group in groups if any(row.target for row in group)]
+    groups = [g for g in groups if any(row.target for row in g) and g[0].fleet and g[0].fleet.unit in ("s", "%")]
     if not groups:
         target.unlink(missing_ok=True)
         return
@@ -29,7 +29,7 @@ def draw(rows: Sequence[Row], target: Path) -> None:
         medians = [side.median for side in sides]
         spread = [[s.median - min(s.values) for s in sides], [max(s.values) - s.median for s in sides]]
         colours = [_OURS, *(_FLOOR if row.is_floor else _THEIRS for row in group)]
-        axes.barh([side.label or "Fleet" for side in sides], medians, 0.7, xerr=spread, color=colours)
+        axes.barh([side.label.replace("`", "") or "Fleet" for side in sides], medians, 0.7, xerr=spread, color=colours)
         for place, side in enumerate(sides):
             label = str(Series([side.median], side.unit))
             axes.annotate(label, (max(side.values), place), (4, 0), textcoords="offset points", va="center")

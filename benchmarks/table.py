@@ -53,7 +53,8 @@ class Row:
     @property
     def is_floor(self) -> bool:
         """The peer is the least that the work can take, and no product."""
-        return self.peer is not None and not self.peer.label.startswith(("Ray", "torchrun"))
+        products = ("Ray", "torchrun", "torchft", "Fleet", "`async_save`")
+        return self.peer is not None and not self.peer.label.startswith(products)
 
     @property
     def verdict(self) -> str:
