@@ -8,7 +8,8 @@ from pathlib import Path
 
 import pytest
 
-from fleet.client.submission import packing
+from fleet.client.submission import ignore_rules, packing
+from fleet.model.errors import SpecError
 from tests.harness import script
 
 KEY = "-----BEGIN OPENSSH PRIVATE " + "KEY-----\nmade-up\n"
@@ -78,6 +79,17 @@ def test_what_git_excludes_stays_behind_from_a_subfolder_and_a_worktree_too(tmp_
         said = capsys.readouterr().err
         assert ".git/info/exclude lists them: notes.txt" in said
         assert "a.mine" in said
+
+
+def test_a_git_that_hangs_fails_the_packing_and_is_never_run_by_a_worker(tmp_path, monkeypatch):
+    script("cache/\n", "inner/.gitignore")
+    git("init", "inner")
+    os.mkfifo(tmp_path / "gitconfig")  # Git waits for ever to open it.
+    monkeypatch.setattr(ignore_rules, "GIT_TIMEOUT_S", 0.1)
+    with pytest.raises(SpecError, match=r"cannot tell which files to send.*gave no answer"):
+        sent()
+    rules = ignore_rules.Rules(asks_git=False).inside(os.getcwd()).inside(os.path.abspath("inner"))
+    assert rules.ignored_by(os.path.abspath("inner/cache"), True) == ".gitignore"
 
 
 def test_files_that_git_tracks_travel_whatever_gitignore_says(capsys):

@@ -104,7 +104,7 @@ class Outputs:
         if not _SCRATCH.search(path.name):
             return False
         with contextlib.suppress(SpecError, OSError):
-            rules = Rules().inside(str(self._folder))
+            rules = Rules(asks_git=False).inside(str(self._folder))
             for above in reversed(Path(name).parents[:-1]):
                 parent = str(self._folder / above)
                 rules = rules.inside(parent, rules.ignored_by(parent, True))

@@ -3,7 +3,6 @@
 import contextlib
 import os
 import re
-import signal
 import subprocess
 import threading
 import time
@@ -12,6 +11,7 @@ from pathlib import Path
 from fleet.model import limits
 from fleet.model.errors import FleetError
 from fleet.model.provenance import GitState, Provenance
+from fleet.system.git import run_git
 
 TIMEOUT_S = 2.0
 _EXIT_WAIT_S = 0.2
@@ -29,10 +29,8 @@ _DIFF = (
     *("diff-index", "--patch", "--no-color", "--no-ext-diff", "--no-textconv", "--no-renames", "--ignore-submodules"),
     *("--src-prefix=a/", "--dst-prefix=b/"),
 )
-_SETTINGS = ("-c", "core.fsmonitor=", "-c", "protocol.allow=never", "--no-optional-locks", "--literal-pathspecs")
-"""Git starts no daemon, fetches nothing for a partial clone, and takes no lock from the user's own commands."""
-_OTHER_REPOSITORY = ("GIT_DIR", "GIT_INDEX_FILE", "GIT_WORK_TREE")
-"""Git sets these inside its hooks."""
+_SETTINGS = ("-c", "protocol.allow=never", "--no-optional-locks", "--literal-pathspecs")
+"""Git fetches nothing for a partial clone, and takes no lock from the user's own commands."""
 
 
 class Inquiry:
@@ -81,22 +79,7 @@ class Inquiry:
 
     def _git(self, top: Path, *arguments: str, share: float = 1.0) -> bytes:
         """Git's output. It may take this `share` of the time that is left."""
-        with subprocess.Popen(
-            ["git", "-C", str(top), *_SETTINGS, *arguments],
-            env={name: value for name, value in os.environ.items() if name not in _OTHER_REPOSITORY},
-            stdin=subprocess.DEVNULL,
-            stdout=subprocess.PIPE,
-            stderr=subprocess.DEVNULL,
-            start_new_session=True,
-        ) as git:
-            try:
-                output = git.communicate(timeout=share * (self._deadline - time.monotonic()))[0]
-            except subprocess.TimeoutExpired:
-                os.killpg(git.pid, signal.SIGKILL)  # With any filter that it has started.
-                raise
-        if git.returncode:
-            raise subprocess.CalledProcessError(git.returncode, git.args)
-        return output
+        return run_git(top, *_SETTINGS, *arguments, timeout_s=share * (self._deadline - time.monotonic()))
 
 
 def _is_top(folder: Path) -> bool:

@@ -12,11 +12,13 @@ from pathspec import GitIgnoreSpec
 
 from fleet.model.errors import SpecError
 from fleet.system import files
+from fleet.system.git import run_git
 
 GITIGNORE = ".gitignore"
 GIT_EXCLUDE = ".git/info/exclude"
 GLOBAL_EXCLUDE = "Git's global ignore file"
 OWN_FILES = (".detignore", ".fleetignore")
+GIT_TIMEOUT_S = 60.0
 
 
 @dataclass(frozen=True)
@@ -67,6 +69,8 @@ class Rules:
     own: tuple[_IgnoreFile, ...] = ()
     repositories: tuple[_Repository, ...] = ()
     folder_ignored_by: str | None = None
+    asks_git: bool = True
+    """Off in a worker, which must run no program on settings that a job can write."""
 
     @classmethod
     def at(cls, root: Path) -> "Rules":
@@ -82,11 +86,11 @@ class Rules:
 
     def inside(self, folder: str, ignored_by: str | None = None) -> "Rules":
         git, repositories = self.git, self.repositories
-        if os.path.exists(f"{folder}/.git"):
+        if self.asks_git and os.path.exists(f"{folder}/.git"):
             git, repositories = (*git, *_exclude_files(folder)), (*repositories, _Repository(folder))
         git += _read(GITIGNORE, folder, f"{folder}/{GITIGNORE}")
         own = self.own + tuple(file for name in OWN_FILES for file in _read(name, folder, f"{folder}/{name}"))
-        return Rules(git, own, repositories, ignored_by)
+        return Rules(git, own, repositories, ignored_by, self.asks_git)
 
     def ignored_by(self, path: str, is_folder: bool) -> str | None:
         """The kind of ignore file that leaves this entry of the folder behind, if any does."""
@@ -185,11 +189,10 @@ def _exclude_files(repository: str) -> tuple[_IgnoreFile, ...]:
 
 def _git(repository: str, *arguments: str) -> str:
     """Git's output, which is empty if Git is not installed or does not trust the repository."""
-    # Inside one of Git's hooks, these would point it at another repository.
-    variables = {name: value for name, value in os.environ.items() if name not in ("GIT_DIR", "GIT_INDEX_FILE")}
-    command = ["git", "-C", repository, "-c", "core.fsmonitor=", *arguments]
     try:
-        done = subprocess.run(command, env=variables, stdin=subprocess.DEVNULL, capture_output=True)
-    except OSError:
+        return os.fsdecode(run_git(repository, *arguments, timeout_s=GIT_TIMEOUT_S))
+    except (OSError, subprocess.CalledProcessError):
         return ""
-    return "" if done.returncode else os.fsdecode(done.stdout)
+    except subprocess.TimeoutExpired:  # To go on would send ignored files, or leave tracked ones behind.
+        command = f"`git {' '.join(arguments)}` gave no answer in {GIT_TIMEOUT_S:g} s"
+        raise SpecError(f"cannot tell which files to send from {repository}: {command}") from None
