@@ -15,7 +15,8 @@ from fleet.launch.documents import Document, typed
 from fleet.model import limits
 from fleet.model.errors import SpecError
 from fleet.model.records import JobRecord
-from fleet.model.spec import CLIENT_FIELDS, JobSpec, drops_arguments, parse_spec, split_command
+from fleet.model.shell_words import drops_arguments, split_command
+from fleet.model.spec import CLIENT_FIELDS, JobSpec, parse_spec
 
 _FIXED_KEYS = CLIENT_FIELDS | {"working_dir", "resume"}
 _RERUN_SUFFIX = re.compile(r"-rerun-[0-9a-f]{6}$")

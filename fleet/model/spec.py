@@ -2,7 +2,6 @@
 
 import itertools
 import re
-import shlex
 from collections.abc import Mapping
 from pathlib import PurePath, PurePosixPath
 from typing import Annotated, Any, Literal, Self
@@ -14,6 +13,7 @@ from fleet.model.errors import FieldError, SpecError
 from fleet.model.fields import Amount, Digest, Model, Seconds, Text, Whole, dotted, explained
 from fleet.model.mounts import MOST_MOUNTS, Mount, is_within, parse_mounts
 from fleet.model.resume_drill import ResumeDrill
+from fleet.model.shell_words import drops_arguments, split_command
 
 Placement = Literal["PACK", "SPREAD", "STRICT_PACK", "STRICT_SPREAD"]
 
@@ -29,29 +29,6 @@ RANK_VARIABLES = frozenset(
     {"RANK", "LOCAL_RANK", "WORLD_SIZE", "LOCAL_WORLD_SIZE", "GROUP_RANK", "MASTER_ADDR"}
     | {"CUDA_VISIBLE_DEVICES", "FLEET_JOB_ID", "FLEET_ATTEMPT", "FLEET_NODE", "FLEET_CHECKPOINT_DIR"}
 )
-
-_SHELL_OPERATOR = re.compile(r"[\d&]?(>>?|<)(&\d)?|\|\|?|&&?|;")
-
-
-def split_command(text: str) -> list[str]:
-    """Split a command into words as a shell would. Raises ValueError for what only a shell could do."""
-    # YAML folds a line's end into a space, even after a backslash.
-    text = re.sub(r"(?<=\s)\\\s|\\\r?\n", " ", text)
-    words = shlex.split(text)
-    unquoted = re.sub(r"""\\.|"(?:\\.|[^"\\])*"|'[^']*'""", "_", text)
-    if "\n" in unquoted.strip():
-        raise ValueError("it is one command; end a line with a backslash to go on with it, or write sh -c '...'")
-    if operator := next(filter(_SHELL_OPERATOR.fullmatch, unquoted.split()), None):
-        raise ValueError(f"no shell runs the command, so {operator} would be an argument; write sh -c '...'")
-    if words and re.match(r"[A-Za-z_]\w*=", words[0]):
-        raise ValueError(f"no shell runs the command, so set {words[0].partition('=')[0]} in env")
-    return words
-
-
-def drops_arguments(command: list[str]) -> bool:
-    """Words after `sh -c TEXT` go to the shell, and no further unless the text passes them on."""
-    shell = len(command) > 2 and re.fullmatch(r"(.*/)?(ba|da|z)?sh", command[0]) and re.fullmatch(r"-\w*c", command[1])
-    return bool(shell) and not re.search(r"\$\{?[@*#\d]", command[2])
 
 
 def step_range(text: str) -> tuple[int, int]:

@@ -19,7 +19,8 @@ from fleet.client.submission import git_state, job_environment, parent_job, star
 from fleet.client.submission.runtime_env import interpreter
 from fleet.model import layers, layout
 from fleet.model.errors import SpecError
-from fleet.model.spec import Function, JobSpec, parse_spec, split_command
+from fleet.model.shell_words import split_command
+from fleet.model.spec import Function, JobSpec, parse_spec
 from fleet.store.objects.storage import open_storage
 from fleet.system import compat_variables
 from fleet.system.requirements import requirements

@@ -3,7 +3,7 @@
 import re
 
 from fleet.model.errors import FieldError
-from fleet.model.spec import split_command
+from fleet.model.shell_words import split_command
 
 LAYERS = ("torch_distributed", "deepspeed", "horovod")
 
