@@ -87,7 +87,7 @@ def _launch(
         bool | None, Option("--resume", help="Continue a named run although its command or config has changed.")
     ] = None,
     start_from: Annotated[
-        str | None, Option(metavar="JOB[:best]", help="A job's id or name, a run's folder or a checkpoint's path.")
+        str | None, Option(metavar="JOB[:best]", help="A job, a model, a run's folder or a checkpoint's path.")
     ] = None,
     checkpoint_dir: Annotated[
         str | None, Option(metavar="DIR", help="The folder that the script saves into. It is put back for a restart.")
@@ -95,7 +95,7 @@ def _launch(
     resume_args: Annotated[
         str | None, Option(metavar="WORDS", help="Added to the command when there is a checkpoint.")
     ] = None,
-    keep_checkpoints: Annotated[int | None, Option(metavar="N", help="Keep only the newest N.")] = None,
+    keep_checkpoints: Annotated[int | None, Option(metavar="N", help="Keep the N newest, or the N best.")] = None,
     trace_steps: Annotated[str | None, Option(metavar="A:B", help="Run torch.profiler over these steps.")] = None,
     sets: Sets = None,
 ) -> None:
