@@ -10,8 +10,7 @@ from fleet.model.jobs import Job
 from fleet.model.nodes import Node
 from fleet.model.state import Project, State
 from fleet.store.node_closures import ClosureRecord
-from fleet.store.redis import keys
-from fleet.system.polling import wait_until
+from fleet.store.redis import keys, presence
 
 _ANSWER_S = 10.0
 
@@ -54,8 +53,8 @@ class Observer:
 
         A request to open one of them again may have been on its way when the decision was made.
         """
-        sent = _position(next((entry for entry, _ in self._redis.xrevrange(keys.EVENTS, count=1)), None))
-        if not wait_until(lambda: _position(self._redis.hget(keys.POSITION, "cursor")) >= sent, _ANSWER_S):
+        sent = self._redis.xrevrange(keys.EVENTS, count=1)
+        if sent and not presence.has_processed(self._redis, sent[0][0], _ANSWER_S):
             return []
         view = self.read(names)
         return [name for name in names if view and name in view.closures and name not in view.busy]
@@ -87,10 +86,6 @@ class Observer:
             if has_orders or node.tasks or before.get(node.info.name, writes) != writes:
                 busy.add(node.info.name)
         return frozenset(busy)
-
-
-def _position(entry: bytes | None) -> tuple[int, ...]:
-    return tuple(map(int, (entry or b"0-0").split(b"-")))
 
 
 def _decode(data: bytes) -> Job | None:

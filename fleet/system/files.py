@@ -4,7 +4,6 @@ import contextlib
 import ctypes
 import errno
 import fcntl
-import functools
 import hashlib
 import itertools
 import json
@@ -17,6 +16,8 @@ from collections.abc import Callable, Iterator, Mapping
 from concurrent.futures import ThreadPoolExecutor
 from io import FileIO
 from pathlib import Path
+
+from fleet.system.processes import libc
 
 PARTIAL = ".fleet-partial-"
 """The prefix of a temporary file that is still being written."""
@@ -157,12 +158,7 @@ def reserve(file: FileIO, span: range) -> None:
     """Allocate a span that is about to be written, which makes the writes cheaper. It is fine for that to fail."""
     if sys.platform == "linux":
         # Not `os.posix_fallocate`, which writes to every block if the file system cannot allocate.
-        _libc().fallocate(file.fileno(), _KEEP_SIZE, ctypes.c_int64(span.start), ctypes.c_int64(len(span)))
-
-
-@functools.cache
-def _libc() -> ctypes.CDLL:
-    return ctypes.CDLL(None)
+        libc().fallocate(file.fileno(), _KEEP_SIZE, ctypes.c_int64(span.start), ctypes.c_int64(len(span)))
 
 
 @contextlib.contextmanager

@@ -103,7 +103,7 @@ def python_module(module: str, *arguments: str) -> list[str]:
 
 @functools.cache
 def libc() -> ctypes.CDLL:
-    return ctypes.CDLL(None)
+    return ctypes.CDLL(None, use_errno=True)
 
 
 def _prctl(option: int, value: int) -> None:

@@ -2,7 +2,6 @@
 
 import asyncio
 import contextlib
-import ctypes
 import hashlib
 import json
 import os
@@ -13,7 +12,7 @@ from collections.abc import Awaitable, Callable
 from pathlib import Path
 from typing import Any
 
-from fleet.system import files
+from fleet.system import files, processes
 from workers.attempt.context import AttemptContext
 
 _READY = "ready"
@@ -63,7 +62,7 @@ def mark_whole(marker: Path, text: str) -> None:
     """Flush the file system first, or a power cut could keep the marker and lose the files."""
     if sys.platform == "linux":
         descriptor = os.open(marker.parent, os.O_RDONLY)
-        ctypes.CDLL(None).syncfs(descriptor)
+        processes.libc().syncfs(descriptor)
         os.close(descriptor)
     files.write_private(marker, text)
 

@@ -7,7 +7,6 @@ that, so every process that the worker starts must be given `as_user` or `as_roo
 """
 
 import contextlib
-import ctypes
 import os
 import pwd
 import subprocess
@@ -73,11 +72,11 @@ def own_files() -> Iterator[None]:
     if _user is None:
         yield
         return
-    before = ctypes.CDLL(None).setfsuid(0)
+    before = processes.libc().setfsuid(0)
     try:
         yield
     finally:
-        ctypes.CDLL(None).setfsuid(before)
+        processes.libc().setfsuid(before)
 
 
 def _find(name: str) -> pwd.struct_passwd:

@@ -19,7 +19,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from fleet.model import limits
-from fleet.system import files
+from fleet.system import files, processes
 from workers.node import hardware
 
 _IDLE_S = 60.0
@@ -27,7 +27,6 @@ _IDLE_S = 60.0
 _FREE_SHARE = 0.15
 """This much of the node's memory is left for what its ranks may yet need."""
 _ZEROS = 4 * limits.MIB
-_LIBC = ctypes.CDLL(None, use_errno=True)
 _CLOSE_ON_EXEC = 1
 
 
@@ -79,7 +78,7 @@ class SharedMemory:
 
     @property
     def is_supported(self) -> bool:
-        return hasattr(_LIBC, "memfd_create")
+        return hasattr(processes.libc(), "memfd_create")
 
     @property
     def used_bytes(self) -> int:
@@ -185,6 +184,6 @@ class SharedMemory:
 
 def _new_file() -> FileIO:
     """Not `os.memfd_create`, which Conda's builds of Python lack."""
-    if (descriptor := _LIBC.memfd_create(b"fleet-checkpoint", _CLOSE_ON_EXEC)) < 0:
+    if (descriptor := processes.libc().memfd_create(b"fleet-checkpoint", _CLOSE_ON_EXEC)) < 0:
         raise OSError(ctypes.get_errno(), os.strerror(ctypes.get_errno()))
     return FileIO(descriptor, "r+")

@@ -9,7 +9,6 @@ from typing import Any
 from redis import ResponseError
 
 from fleet.admin.doctor.findings import Finding, failed, ok, unchecked, warning
-from fleet.client.direct.administration import has_processed
 from fleet.model import codec, layout, limits
 from fleet.model.events import Tick
 from fleet.store import ownership
@@ -180,7 +179,7 @@ def leader(redis: Any, timeout_s: float, *, read_only: bool, local: bool) -> Ite
         yield failed("leader", "no coordinator leads", fix, "coordinator-failover")
         return
     tick = {"e": codec.encode_event(Tick(drained=False))}  # This event changes nothing.
-    if not (read_only or has_processed(redis, redis.xadd(keys.EVENTS, tick), timeout_s)):
+    if not (read_only or presence.has_processed(redis, redis.xadd(keys.EVENTS, tick), timeout_s)):
         fix = "restart the coordinator that leads, so that a standby or its successor takes over"
         yield failed("leader", f"it has not acted on an event in {timeout_s:g} s", fix, "coordinator-failover")
         return

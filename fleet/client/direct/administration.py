@@ -11,8 +11,7 @@ from fleet.model.nodes import Closure
 from fleet.model.spec import parse_spec
 from fleet.store import node_closures, policies
 from fleet.store.documents import Document
-from fleet.store.redis import keys
-from fleet.system.polling import wait_until
+from fleet.store.redis import keys, presence
 
 _ANSWER_S = 10.0
 
@@ -91,16 +90,7 @@ def _known(redis: Any, name: str) -> Document:
     return dict(json.loads(data))
 
 
-def has_processed(redis: Any, event_id: bytes, timeout_s: float) -> bool:
-    """Wait for the coordinator to act on an event, which it has done once its cursor has passed the event."""
-
-    def position(entry: bytes | None) -> tuple[int, ...]:
-        return tuple(map(int, (entry or b"0-0").split(b"-")))
-
-    return wait_until(lambda: position(redis.hget(keys.POSITION, "cursor")) >= position(event_id), timeout_s)
-
-
 def _await_coordinator(redis: Any, unstored: str | None = None) -> None:
-    if not has_processed(redis, redis.xrevrange(keys.EVENTS, count=1)[0][0], _ANSWER_S):
+    if not presence.has_processed(redis, redis.xrevrange(keys.EVENTS, count=1)[0][0], _ANSWER_S):
         kept = f"in Redis, but is not yet durable ({unstored})" if unstored else "stored"
         raise UnavailableError(f"no coordinator has answered; the request is {kept}, and takes effect when one does")

@@ -1,4 +1,4 @@
-"""Which coordinators are running, standbys included, and the release of each."""
+"""Which coordinators are running, standbys included, the release of each, and how far the leader has read."""
 
 import json
 import os
@@ -9,6 +9,7 @@ from fleet.model.errors import FormatError
 from fleet.model.version import VERSION
 from fleet.store.documents import Document
 from fleet.store.redis import keys
+from fleet.system.polling import wait_until
 from fleet.system.versions import release
 
 _KEPT_S = 5
@@ -50,3 +51,12 @@ def require_upgraded_leader(redis: Any) -> None:
 def _recent(entries: dict[bytes, bytes], now: int) -> dict[bytes, Document]:
     parsed = {identity: json.loads(data) for identity, data in entries.items()}
     return {identity: entry for identity, entry in parsed.items() if now - entry["seen_at"] <= _KEPT_S}
+
+
+def has_processed(redis: Any, event_id: bytes, timeout_s: float) -> bool:
+    """Wait for the coordinator to act on an event, which it has done once its cursor has passed the event."""
+
+    def position(entry: bytes | None) -> tuple[int, ...]:
+        return tuple(map(int, (entry or b"0-0").split(b"-")))
+
+    return wait_until(lambda: position(redis.hget(keys.POSITION, "cursor")) >= position(event_id), timeout_s)

@@ -6,36 +6,16 @@ torch listens on every interface, whatever address it is given, unless it is han
 from __future__ import annotations
 
 import sys
-from importlib.machinery import ModuleSpec, PathFinder, SourceFileLoader
-from types import ModuleType
+
+from .after_import import after_import
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
-    from collections.abc import Sequence
     from typing import Any
-
-_MODULE = "torch.distributed.rendezvous"
 
 
 def install() -> None:
-    if _MODULE in sys.modules:
-        _wrap_store(sys.modules[_MODULE])
-    else:
-        sys.meta_path.insert(0, _Finder())
-
-
-class _Finder:
-    def find_spec(self, name: str, path: Sequence[str] | None, target: ModuleType | None = None) -> ModuleSpec | None:
-        spec = PathFinder.find_spec(name, path) if name == _MODULE else None
-        if spec and isinstance(spec.loader, SourceFileLoader):
-            spec.loader = _Loader(name, spec.loader.path)
-        return spec
-
-
-class _Loader(SourceFileLoader):
-    def exec_module(self, module: ModuleType) -> None:
-        super().exec_module(module)
-        _wrap_store(module)
+    after_import("torch.distributed.rendezvous", _wrap_store)
 
 
 def _wrap_store(rendezvous: Any) -> None:

@@ -13,36 +13,17 @@ import socket
 import sys
 import threading
 import zlib
-from importlib.machinery import ModuleSpec, PathFinder, SourceFileLoader
-from types import ModuleType
+
+from .after_import import after_import
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
     from collections.abc import Callable, Iterable, Iterator, Sequence
     from typing import Any
 
-_MODULE = "torch.optim"
-
 
 def install() -> None:
-    if _MODULE in sys.modules:
-        _Probe(sys.modules["torch"]).attach()
-    else:
-        sys.meta_path.insert(0, _Finder())
-
-
-class _Finder:
-    def find_spec(self, name: str, path: Sequence[str] | None, target: ModuleType | None = None) -> ModuleSpec | None:
-        spec = PathFinder.find_spec(name, path) if name == _MODULE else None
-        if spec and isinstance(spec.loader, SourceFileLoader):
-            spec.loader = _Loader(name, spec.loader.path)
-        return spec
-
-
-class _Loader(SourceFileLoader):
-    def exec_module(self, module: ModuleType) -> None:
-        super().exec_module(module)
-        _Probe(sys.modules["torch"]).attach()
+    after_import("torch.optim", lambda _: _Probe(sys.modules["torch"]).attach())
 
 
 class _Probe:
