@@ -32,6 +32,10 @@ def test_every_file_that_is_named_exists(page):
     assert [name for name in named if not (ROOT / name).exists()] == []
 
 
+def test_no_page_has_a_merge_conflict():
+    assert [page for page in PAGES if re.search(r"^(<{7}|>{7}) ", (ROOT / page).read_text(), re.MULTILINE)] == []
+
+
 def test_every_module_that_the_architecture_names_without_its_folder_exists():
     modules = {path.name for top in ("fleet", "workers") for path in (ROOT / top).rglob("*.py")}
     assert set(re.findall(r"`(\w+\.py)`", prose(ROOT / "docs/architecture.md"))) - modules == set()
