@@ -1,9 +1,14 @@
-"""Opening the port of the dashboard or of the server."""
+"""What the dashboard and the server share: opening a port, and the settings of uvicorn."""
 
+import functools
 import socket
+
+import uvicorn
 
 from fleet.model.errors import FleetError, SpecError
 from fleet.system import network
+
+http_config = functools.partial(uvicorn.Config, log_config=None, access_log=False, server_header=False, ws="none")
 
 
 def listen(host: str, port: int, *, unless_loopback: str | None, backlog: int | None = None) -> socket.socket:

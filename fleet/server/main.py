@@ -10,7 +10,7 @@ from fleet.local.local_fleet import LocalFleet, LocalFleetInfo, Shape
 from fleet.model.errors import SpecError, UnavailableError
 from fleet.server import app
 from fleet.server.auth import Access
-from fleet.server.listening import listen
+from fleet.server.listening import http_config, listen
 from fleet.store.redis.address import Address
 from fleet.system import files, logs, network, server_login
 from fleet.system.settings import Settings
@@ -45,14 +45,8 @@ def serve(host: str, port: int) -> None:
     access = Access(token, host if loopback else None) if token else Access.for_owner(host)
     backend = DirectBackend(settings)
     backend.local = backend.local and _WatchedFleet(settings)
-    config = uvicorn.Config(
-        app.create(backend, lambda: contextlib.closing(DirectBackend(settings)), access),
-        log_config=None,
-        access_log=False,
-        server_header=False,
-        ws="none",
-        timeout_graceful_shutdown=3,
-    )
+    pages = app.create(backend, lambda: contextlib.closing(DirectBackend(settings)), access)
+    config = http_config(pages, timeout_graceful_shutdown=3)
     print(f"the dashboard is at {access.link(host, listener.getsockname()[1])}", flush=True)
     with contextlib.suppress(KeyboardInterrupt):
         uvicorn.Server(config).run([listener])

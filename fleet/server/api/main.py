@@ -15,7 +15,7 @@ from fleet.model.errors import SpecError
 from fleet.model.users import Role
 from fleet.server.api import app
 from fleet.server.api.identity import TrustedProxy
-from fleet.server.listening import listen
+from fleet.server.listening import http_config, listen
 from fleet.store.objects.storage import check, open_storage
 from fleet.store.redis import keys
 from fleet.system import logs, server_login
@@ -46,12 +46,8 @@ def serve(
     logs.configure(service="server")
     roots = [open_storage(absolute(root)).url for root in other_roots]
     backend = DirectBackend(settings)
-    config = uvicorn.Config(
+    config = http_config(
         app.create(backend, roots, _trusted_proxy(user_header, default_role)),
-        log_config=None,
-        access_log=False,
-        server_header=False,
-        ws="none",
         lifespan="off",
         proxy_headers=False,
         ssl_certfile=certificate,
