@@ -87,7 +87,7 @@ def _dump(client):
 
 def copy(source, target, old, new):
     shutil.copytree(source, target)
-    for path in target.rglob("*.json*"):
+    for path in (*target.rglob("*.json"), *target.rglob("*.jsonl")):
         path.write_text(path.read_text().replace(old, new))
 
 
