@@ -10,6 +10,7 @@ from typing import Any
 
 from fleet import tune
 from fleet.compat.ray.configs import with_present_names
+from fleet.compat.ray.pbt_replay import PolicyWriter
 from fleet.model.errors import SpecError
 from fleet.train.config import RunConfig, refuse_filesystem
 from fleet.tune import schedulers
@@ -79,13 +80,14 @@ class Tuner(tune.Tuner):
     def __init__(self, trainable: Any = None, *, run_config: RunConfig | None = None, **options: Any) -> None:
         run_config = run_config or getattr(trainable, "_sweeps_config", None)
         super().__init__(_trainable(trainable), run_config=run_config, **options)
-        self._run: RunConfig = dataclasses.replace(self._run, callbacks=_with_loggers(self._run.callbacks))
+        callbacks = _with_loggers(self._run.callbacks, self._tuning and self._tuning.scheduler)
+        self._run: RunConfig = dataclasses.replace(self._run, callbacks=callbacks)
 
 
 def run(run_or_experiment: Any, *, storage_filesystem: None = None, **options: Any) -> tune.ExperimentAnalysis:
     refuse_filesystem(storage_filesystem)
     options = _with_objects(with_present_names(options))
-    options["callbacks"] = _with_loggers(options.get("callbacks"))
+    options["callbacks"] = _with_loggers(options.get("callbacks"), options.get("scheduler"))
     return tune.run(_trainable(run_or_experiment), **options)
 
 
@@ -104,9 +106,11 @@ def _with_objects(options: dict[str, Any]) -> dict[str, Any]:
     return options
 
 
-def _with_loggers(callbacks: Sequence[Any] | None) -> list[Any]:
+def _with_loggers(callbacks: Sequence[Any] | None, scheduler: object) -> list[Any]:
     """Programs read the files that Ray writes for each trial without being asked."""
     given = list(callbacks or ())
+    if getattr(scheduler, "_log_config", False):
+        given.append(PolicyWriter())
     if os.environ.get("TUNE_DISABLE_AUTO_CALLBACK_LOGGERS") == "1":
         return given
     kinds = (CSVLoggerCallback, JsonLoggerCallback)

@@ -35,7 +35,8 @@ class _Member:
 class PopulationBasedTraining(RankingScheduler):
     """Every `perturbation_interval`, a trial in the bottom `quantile_fraction` takes the checkpoint of one in the top,
     and a varied copy of its config. With `synch`, all wait for each other first. Trials take turns if they do not all
-    fit at once. `log_config` has no meaning here: the sweep's log always tells of each change.
+    fit at once. The sweep's log tells of each change. `log_config` also writes Ray's policy files, but only under
+    `python -m fleet.compat`.
     """
 
     pauses = True
@@ -68,6 +69,7 @@ class PopulationBasedTraining(RankingScheduler):
         self._interval, self._first = perturbation_interval, max(perturbation_interval, burn_in_period)
         self._fraction, self._resample, self._factors = quantile_fraction, resample_probability, perturbation_factors
         self._explore, self._synch, self.requires_metric = custom_explore_fn, synch, require_attrs
+        self._log_config = log_config
         self._rng = random.Random(seed_from(seed))
         self._members: dict[str, _Member] = {}
 
