@@ -3,6 +3,7 @@
 _TRAIN, _TUNE, _DATA = "fleet.compat.ray.for_train", "fleet.compat.ray.for_tune", "fleet.compat.ray.for_data"
 _CONFIGS, _OLDER = "fleet.compat.ray.configs", "fleet.compat.ray.older_checkpoints"
 _TORCH, _HELPERS = "fleet.compat.ray.for_torch", "fleet.compat.ray.helpers"
+_DOMAINS = "fleet.compat.ray.domains"
 _MLFLOW, _WANDB = "fleet.tune.logger.mlflow", "fleet.tune.logger.wandb"
 
 _ALL_CONFIGS = [_CONFIGS, "fleet.train:CheckpointConfig FailureConfig ScalingConfig"]
@@ -15,9 +16,10 @@ _TRAINABLE = ["fleet.tune:Trainable with_parameters with_resources"]
 _ANALYSIS = ["fleet.tune:ExperimentAnalysis"]
 _TRIAL = ["fleet.tune.experiment"]
 _SAMPLE = [
+    _DOMAINS,
     "fleet.tune.search.samplers",
-    "fleet.tune.search.sample:Categorical Domain Float Function Integer choice lograndint loguniform qlograndint "
-    "qloguniform qrandint qrandn quniform randint randn sample_from uniform",
+    "fleet.tune.search.sample:Categorical Domain Float Function Integer choice lograndint qlograndint qrandint qrandn "
+    "randint randn sample_from",
 ]
 _UTILITIES = [f"{_HELPERS}:flatten_dict unflatten_dict validate_save_restore"]
 
@@ -70,7 +72,7 @@ _BELOW_RAY: dict[str, list[str]] = {
     "train.v2.api.exceptions": ["fleet.train:ControllerError TrainingFailedError WorkerGroupError"],
     "train.v2.api.result": _RESULT,
     # Ray Tune
-    "tune": [_TUNE, _CONFIGS, "fleet.tune"],
+    "tune": [_TUNE, _CONFIGS, _DOMAINS, "fleet.tune"],
     "tune.analysis": _ANALYSIS,
     "tune.analysis.experiment_analysis": _ANALYSIS,
     "tune.callback": ["fleet.tune:Callback"],

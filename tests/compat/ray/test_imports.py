@@ -187,6 +187,18 @@ def test_a_program_for_an_older_release_resumes_from_dicts_and_gets_its_files(cl
     assert "trial_dirname_creator has no effect" in done.stderr
 
 
+def test_the_bounds_of_floats_may_come_in_either_order_or_be_equal():
+    compat("""
+        import pickle
+        from ray import tune
+        from ray.tune.search import sample
+        assert repr(tune.uniform(1e-2, 1e-5)) == "uniform(1e-05, 0.01)"
+        assert repr(sample.qloguniform(lower=8, upper=2, q=2)) == "qloguniform(2.0, 8.0, 2.0)"
+        assert tune.loguniform(0.1, 0.1).sample() == 0.1
+        assert pickle.loads(pickle.dumps(tune.uniform)) is tune.uniform
+    """)
+
+
 def test_the_address_of_a_ray_cluster_is_refused_before_anything_connects():
     done = compat("import ray; ray.init('ray://127.0.0.1:9')", succeeds=False)
     assert "is the address of a Ray cluster" in done.stderr
