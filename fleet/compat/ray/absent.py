@@ -27,6 +27,12 @@ _BY_ADVICE = {
         "ray.tune.integration.lightgbm"
     ),
     "Run a Horovod script with `python -m fleet.launch.horovod` (docs/launch-layers.md).": "ray.train.horovod",
+    "Fleet does not run torchft. It replaces a failed rank of a DDP job itself (docs/recovery.md).": (
+        "ray.train.v2.torch.torchft_config"
+    ),
+    "Fleet has none of Ray's examples. Copy the file that you need into your project.": (
+        "ray.train.examples ray.tune.examples"
+    ),
     "Use torch.autocast and torch.amp.GradScaler.": (
         "ray.train.torch.accelerate ray.train.torch.prepare_optimizer ray.train.torch.backward"
     ),

@@ -71,6 +71,8 @@ _BELOW_RAY: dict[str, list[str]] = {
     "train.v2.api.data_parallel_trainer": ["fleet.train:DataParallelTrainer"],
     "train.v2.api.exceptions": ["fleet.train:ControllerError TrainingFailedError WorkerGroupError"],
     "train.v2.api.result": _RESULT,
+    "train.v2.torch": [],
+    "train.v2.torch.torch_trainer": [_TORCH],
     # Ray Tune
     "tune": [_TUNE, _CONFIGS, _DOMAINS, "fleet.tune"],
     "tune.analysis": _ANALYSIS,

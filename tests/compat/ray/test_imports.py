@@ -58,6 +58,7 @@ def test_what_is_absent_fails_by_name_with_what_to_use_instead(installed_ray):
         for line in (
             "ray.remote", "from ray import remote", "import ray.serve", "from ray.train.tensorflow import Trainer",
             "from ray.tune.search.ax import AxSearch", "from ray.tune import checkpoint_dir", "ray.data.read_sql",
+            "from ray.tune.examples.mnist_pytorch import ConvNet",
         ):
             try:
                 exec(line)
@@ -72,6 +73,7 @@ def test_what_is_absent_fails_by_name_with_what_to_use_instead(installed_ray):
         ("ray.tune.search.ax", "Use OptunaSearch"),
         ("ray.tune.checkpoint_dir", "tune.report"),
         ("ray.data.read_sql", "docs/data.md"),
+        ("ray.tune.examples", "Copy the file"),
     ]
     for line, (name, advice) in zip(done.stdout.splitlines(), expected, strict=True):
         assert f"has no {name}. " in line
