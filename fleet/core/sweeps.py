@@ -176,7 +176,8 @@ def report_state(state: State, out: Decision, job: Job) -> None:
 
 
 def report_checkpoint(state: State, out: Decision, job: Job, checkpoint: CommittedCheckpoint) -> None:
-    if sweep := _sweep_of(state, job):
+    """Commits can overtake each other, and the sweep takes the last that it hears of for the trial's latest."""
+    if (sweep := _sweep_of(state, job)) and checkpoint.number >= job.checkpoints[-1].number:
         changes.add_row(out, sweep, TrialSaved(job.id, checkpoint.attempt, checkpoint.path))
 
 

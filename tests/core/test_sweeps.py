@@ -76,6 +76,14 @@ def test_a_sweep_hears_once_of_each_change_and_each_checkpoint(core, sweep):
     assert [row["path"] for row in news(core, sweep, job, "saved")] == [job.checkpoints[0].path]
 
 
+def test_a_sweep_does_not_take_a_checkpoint_whose_commit_was_overtaken_for_the_latest(core, sweep):
+    job, core.storage_answers = trial(core, sweep), False
+    older, newer = core.save(job, 0, 1), core.save(job, 0, 2)
+    core.tell(events.ManifestWritten(job.id, newer), events.ManifestWritten(job.id, older))
+    assert [each.id for each in job.checkpoints] == [older, newer]
+    assert news(core, sweep, job, "saved")[-1]["path"] == job.checkpoints[-1].path
+
+
 def test_a_trial_that_is_stopped_in_a_report_ends_there_and_makes_room(core, sweep):
     job, waiting = trial(core, sweep, cpus_per_worker=2), trial(core, sweep)
     core.tell(events.Halted(job.id, True, attempt=1, report=3))
