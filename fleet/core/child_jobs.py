@@ -9,7 +9,7 @@ from fleet.model.commands import Decision
 from fleet.model.jobs import Job
 from fleet.model.state import State
 
-REASON = "stopping the trainer that it has started"
+REASON = "stopping the trainer or the sweep that it has started"
 
 
 def adopt(state: State, out: Decision, job: Job) -> None:

@@ -99,7 +99,10 @@ class Tuner:
 
     def submit(self) -> SweepJob:
         """Queue the sweep and return at once. It goes on if this process ends."""
-        from fleet.client.submission import submitting
+        return self._submit()
+
+    def _submit(self, *, ends_with_caller: bool = False) -> SweepJob:
+        from fleet.client.submission import parent_job, submitting
         from fleet.tune.runtime import packaging
 
         before = _latest(self._root, self._job_id) if self._root and self._restoring else None
@@ -111,6 +114,10 @@ class Tuner:
         definition = self._define(before)
         start_from = before["spec"]["start_from"] if before else self._start_from
         packed = packaging.pack(self._bound, definition, earlier, start_from)
+        if ends_with_caller and (parent := parent_job.own_attempt()):
+            packed = dataclasses.replace(packed, provenance=dataclasses.replace(packed.provenance, parent=parent))
+            if parent.attempt > 1 and not before:
+                console.say("the sweep starts over after this restart; Tuner.restore would continue the earlier one")
         folder, name = packed.spec.storage_path, packed.spec.name
         replaces = not before and folder and name and Tuner.can_restore(layout.run_folder(folder, name))
         job = submitting.submit(
@@ -125,11 +132,11 @@ class Tuner:
     def fit(self) -> ResultGrid:
         """Run to the end, showing progress. Raises `TuneError` if the sweep fails; a failed trial is only a result.
 
-        Ctrl-C cancels the sweep, which can then be restored.
+        Ctrl-C cancels the sweep, which can then be restored. So does the end of the rank that has called this.
         """
         from fleet.client.display import sweep_console
 
-        job = self.submit()
+        job = self._submit(ends_with_caller=True)
         with console.cancelling(job):
             if self._run.verbose:
                 console.say(f"results of {job.id} are in {self._root}")

@@ -195,3 +195,33 @@ def test_recover_takes_a_sweep_up_again_after_redis_is_lost(new_cluster):
     assert [history(result, "score") for result in finished(job)] == [[1, 2], [2, 4], [3, 6]]
     assert [desk.notes(x) for x in "123"] == [[1, 2]] * 3
     until(own.is_idle)
+
+
+def test_a_sweep_ends_with_the_attempt_that_waits_for_it_and_the_next_attempt_restores_it(cluster, tmp_path):
+    desk, runs = Desk(), str(tmp_path / "runs")
+
+    def trial(config):
+        if tune.get_checkpoint() is None:
+            save(1)
+            fleet.train.get_all_reported_checkpoints()
+            desk.note("trials", [os.environ["FLEET_JOB_ID"], os.getpid()])
+            desk.wait_for("never")
+        save(2)
+
+    def caller():
+        desk.note("callers", os.getpid())
+        is_restart = tune.Tuner.can_restore(f"{runs}/inner")
+        inner = (
+            tune.Tuner.restore(f"{runs}/inner", trial) if is_restart else tuner(trial, name="inner", storage_path=runs)
+        )
+        return step_of(inner.fit()[0].checkpoint)
+
+    running = fleet.train.RunConfig(failure_config=fleet.train.FailureConfig(1))
+    job = fleet.train.DataParallelTrainer(caller, run_config=running).submit()
+    ((trial_id, pid),) = until(lambda: desk.notes("trials"), "the trial")
+    until(lambda: tune.Tuner.can_restore(f"{runs}/inner"))
+    os.kill(desk.notes("callers")[0], signal.SIGKILL)
+    assert job.wait(100) == "succeeded", log_of(job)
+    first = fleet.get_job(trial_id.rpartition("-")[0]).status()
+    assert (first["state"], first["reason"]) == ("cancelled", f"attempt 1 of job {job.id}, which started it, has ended")
+    assert (gone(pid), job.result().return_value) == (True, 2)
