@@ -74,6 +74,12 @@ class _OwnJob:
 _own_job = functools.cache(_OwnJob)
 
 
+def forget_trial() -> None:
+    """The process goes on to another trial, or to another attempt, which has been given no reports yet."""
+    _own_job.cache_clear()
+    _relayed_jobs.clear()
+
+
 def relay(job: "Job", hooks: Sequence[CallersCallback]) -> None:
     """Give the hooks each of rank 0's reports, after its checkpoint is committed, until the job ends."""
     from fleet.client.display import console

@@ -62,7 +62,7 @@ def end() -> None:
     driver_backend.connect.cache_clear()
     worker_calls.connect.cache_clear()
     if reports := sys.modules.get("fleet.train.reports"):
-        reports._own_job.cache_clear()
+        reports.forget_trial()
 
 
 def begin_next(worker: link.Link) -> None:

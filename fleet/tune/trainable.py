@@ -52,9 +52,11 @@ class Trainable:
         return False
 
     def _reset(self, config: dict[str, Any]) -> bool:
-        self.config = config
+        former, self.config = self.config, config
         if is_reset := bool(self.reset_config(config)):
             self._iteration = 0
+        else:
+            self.config = former  # For `cleanup`.
         return is_reset
 
     @classmethod

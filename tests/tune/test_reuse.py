@@ -1,5 +1,6 @@
 """`reuse_actors`: trials share a process, and nothing else."""
 
+import io
 import os
 import signal
 import subprocess
@@ -14,6 +15,8 @@ import pytest
 import fleet
 from fleet import tune
 from fleet.train import FailureConfig
+from fleet.tune.integration.train import TuneReportCallback
+from fleet.tune.schedulers import FIFOScheduler
 from tests.harness import cli, gone, log_of, run, until
 from tests.harness.nvml import Nvml
 from tests.tune.helpers import Desk, finished, history, over, save, step_of, steps_to, sweep, trial_job, tuner
@@ -159,14 +162,14 @@ def test_a_class_is_reset_if_it_agrees_also_after_the_sweep_has_stopped_its_tria
             pass
 
         def cleanup(self):
-            desk.note("calls", "cleanup")
+            desk.note("calls", f"cleanup {self.config['x']}")
 
     results = sweep(in_turn(Counting), over(1, 2, 3), stop={"training_iteration": 2}, **REUSE)
     assert processes(results) == [0, 0, 0]
     for x, result in enumerate(results, 1):
         assert (history(result, "before"), history(result, "x"), step_of(result.checkpoint)) == ([0, 1], [x, x], x)
     until(lambda: gone(results[0].metrics["pid"]))
-    assert desk.notes("calls") == ["setup 1", "reset 2", "reset 3", "cleanup", "setup 3", "cleanup"]
+    assert desk.notes("calls") == ["setup 1", "reset 2", "reset 3", "cleanup 2", "setup 3", "cleanup 3"]
 
 
 def test_each_trial_in_a_process_counts_its_own_steps_and_cpu_time():
@@ -243,3 +246,44 @@ def test_the_local_fleet_and_fresh_interpreters_reuse_processes_too(monkeypatch,
     monkeypatch.setenv("FLEET_FORK", "0")
     results = sweep(lambda _: {"pid": os.getpid()}, over(1, 2), max_concurrent_trials=1, **REUSE)
     assert processes(results) == [0, 0]
+
+
+def test_a_trial_that_redirects_or_closes_its_output_does_not_take_the_next_ones_log():
+    def trial(config):
+        print("hello from", config["x"])
+        tune.report(pid=os.getpid())
+        if config["x"] == "redirects":
+            sys.stdout = io.StringIO()
+        elif config["x"] == "closes":
+            sys.stdout.close()
+
+    endings = ("redirects", "closes", "clean", "clean")
+    job = tuner(in_turn(trial), over(*endings), **REUSE).submit()
+    assert processes(finished(job)) == [0, 1, 2, 2]
+    for number, ending in enumerate(endings):
+        assert f"hello from {ending}" in log_of(trial_job(job, number))
+
+
+def test_a_trial_that_resumes_in_its_own_process_reports_its_trainers_earlier_results_again(tmp_path):
+    desk = Desk()
+
+    def loop():
+        save(step := step_of(tune.get_checkpoint()) + 1)
+        if step == 1:
+            desk.wait_for("never")
+
+    def trial(config):
+        desk.note("pids", os.getpid())
+        running = fleet.train.RunConfig(name="inner", storage_path=str(tmp_path), callbacks=[TuneReportCallback()])
+        fleet.train.DataParallelTrainer(loop, run_config=running).fit()
+
+    class PausingOnce(FIFOScheduler):
+        has_paused = False
+
+        def on_trial_result(self, tune_controller, trial, result):
+            decision, self.has_paused = self.CONTINUE if self.has_paused else self.PAUSE, True
+            return decision
+
+    (result,) = sweep(in_turn(trial, cpu=0), scheduler=PausingOnce(), **REUSE)
+    assert desk.notes("pids") == desk.notes("pids")[:1] * 2
+    assert (result.metrics["step"], result.metrics["training_iteration"]) == (2, 2)

@@ -33,10 +33,11 @@ class Runner(Protocol):
 def run_trials(worker: link.Link, runner: Runner) -> None:
     """Return when the process is to end. A trial's error is raised, so no trial runs after one that has failed."""
     handlers = {number: signal.getsignal(number) for number in (signal.SIGTERM, signal.SIGINT)}
+    streams = sys.stdout, sys.stderr
     try:
         while True:
             _run_one(runner)
-            if (channel := _offer(worker, runner)) is None:
+            if (channel := _offer(worker, runner, streams)) is None:
                 return
             session.end()
             signal.setitimer(signal.ITIMER_REAL, 0)
@@ -58,11 +59,11 @@ def _run_one(runner: Runner) -> None:
             raise
 
 
-def _offer(worker: link.Link, runner: Runner) -> socket.socket | None:
+def _offer(worker: link.Link, runner: Runner, streams: tuple[object, object]) -> socket.socket | None:
     """Return the socket on which the next trial will come, if the worker keeps the process. That ends this trial."""
-    obstacle = _obstacle()
+    obstacle = _obstacle(streams)
     if obstacle and runner.release():
-        obstacle = _obstacle()
+        obstacle = _obstacle(streams)
     worker.finish_trace()
     forks.flush_files()
     own, reaped = (
@@ -74,7 +75,7 @@ def _offer(worker: link.Link, runner: Runner) -> socket.socket | None:
     return socket.socket(fileno=descriptors[0]) if descriptors else None
 
 
-def _obstacle() -> str:
+def _obstacle(streams: tuple[object, object]) -> str:
     """What the trial has left that could act in the next one's name, or that only the end of a process completes."""
     gc.collect()
     deadline = time.monotonic() + _THREADS_END_S
@@ -92,6 +93,8 @@ def _obstacle() -> str:
     for path in processes.files_open_for_writing(os.getpid()):
         if path.startswith(folders):
             return f"it left {os.path.basename(path)} open for writing in its folder"
+    if (sys.stdout, sys.stderr) != streams or any(getattr(each, "closed", False) for each in streams):
+        return "it left sys.stdout or sys.stderr replaced or closed"
     distributed = sys.modules.get("torch.distributed")
     if forks.has_groups() or (distributed and distributed.is_available() and distributed.is_initialized()):
         return "it made a process group"
