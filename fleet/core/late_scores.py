@@ -1,7 +1,7 @@
 """Ranks a checkpoint by a validation that comes after it, as in a program on Determined's Core API.
 
-Until then the checkpoint awaits its score, and is not deleted. The score is not in its manifest, so a job that is
-rebuilt from storage finds the checkpoint unranked, and keeps it.
+Until then the checkpoint awaits its score, and is not deleted. The score is not in its manifest: the worker stores it
+for other readers (`fleet.store.checkpoints.late_scores`).
 """
 
 from dataclasses import replace

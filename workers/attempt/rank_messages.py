@@ -135,8 +135,9 @@ class RankMessages:
             case "delete_checkpoint":
                 self._ctx.send(events.DeletionAsked(*self._ctx.ids, self._rank, str(message["folder"])))
             case "validated":
-                value = rankable(message["score"])
-                self._ctx.send(events.Validated(*self._ctx.ids, self._rank, int(message["step"]), value))
+                metrics = self._ctx.redactor.metrics(_checked(message["metrics"].encode())).decode()
+                storing = self.uploads.late_scores.record(int(message["step"]), rankable(message["score"]), metrics)
+                self._answer(reply, self._holding(storing))
             case "collective":
                 self._collective(reply, **message)
             case "call":

@@ -16,6 +16,7 @@ from fleet.store.objects.storage import open_storage
 from workers.attempt import failures
 from workers.attempt.context import AttemptContext
 from workers.checkpoints import part_upload
+from workers.checkpoints.late_scores import LateScores
 from workers.checkpoints.local_copies import LocalCopies
 from workers.checkpoints.placement import Backoff, Placement
 from workers.checkpoints.snapshot_reuse import StoredCopies
@@ -35,6 +36,7 @@ class Uploads:
         self.ordinal = 0
         self._last: Upload | None = None
         self.local_copies = LocalCopies(ctx)
+        self.late_scores = LateScores(ctx, rank)
         self._stored_copies = StoredCopies()
         self._placements: set[Placement] = set()
         """Those of the parts that have yet to be stored."""
@@ -142,6 +144,7 @@ class Uploads:
         upload = self._upload(self._last, checkpoint_id, placement, staged, size, unchanged, inline_limit)
         self._last = ctx.start(upload)
         self.local_copies.add(checkpoint_id, staged, self._last, is_latest=kind in ("shared", "complete"))
+        self.late_scores.add_part(checkpoint_id, part, self._last)
         return self._last
 
     async def finished(self) -> None:

@@ -14,7 +14,7 @@ from fleet.client.trials import TrialTable
 from fleet.model import layout, metric_names
 from fleet.model.errors import FleetError, JobNotFoundError, SpecError, StorageError
 from fleet.model.records import JobRecord
-from fleet.store.checkpoints import deletion_notices, selection
+from fleet.store.checkpoints import deletion_notices, late_scores, selection
 from fleet.store.documents import Document
 from fleet.store.feeds import journal
 from fleet.store.jobs import job_files
@@ -266,7 +266,7 @@ def _kept(
         kept = {manifest["id"]: "it is the latest from before the job started again" for manifest in ends.values()}
         kept |= {manifest["id"]: "it is the latest" for manifest in dict(whole).values()}
     if keep and whole:
-        candidates = [{**each, "metrics": json.loads(each["metrics"])} for _, each in whole]
+        candidates = [{**each, "metrics": late_scores.metrics_of(open_storage(url), each)} for url, each in whole]
         try:
             kept |= {best["id"]: "it is the best" for best in _best_checkpoints(record, candidates) if best}
         except FleetError:

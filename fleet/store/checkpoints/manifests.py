@@ -2,7 +2,6 @@
 
 import contextlib
 import functools
-import json
 import math
 import os
 import re
@@ -12,6 +11,7 @@ from collections.abc import Collection, Iterable
 from fleet.model import layout
 from fleet.model.errors import DamagedCheckpointError, MissingObjectError, StorageError
 from fleet.store import documents
+from fleet.store.checkpoints import late_scores
 from fleet.store.documents import Document
 from fleet.store.objects.listing import Stat
 from fleet.store.objects.storage import Storage, open_storage
@@ -83,7 +83,7 @@ def read(root: Storage, checkpoint_id: str) -> Document:
     key = layout.manifest(checkpoint_id)
     manifest = documents.parse(root.get(key), f"the manifest {layout.join(root.url, key)}")
     manifest["path"] = layout.join(root.url, layout.slot(checkpoint_id), manifest["folder"])
-    manifest["metrics"] = json.loads(manifest["metrics"])
+    manifest["metrics"] = late_scores.metrics_of(root, manifest)
     return manifest
 
 

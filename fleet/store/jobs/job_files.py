@@ -23,7 +23,7 @@ from fleet.store.redis import keys
 _MANIFEST_COPY = ".removed.json"
 """A copy of a deleted manifest, kept in the checkpoint's folder to tell Fleet's files from those that a user added."""
 
-_BOOKKEEPING = re.compile(r"\.(ranks|rank\d+|blocks)/")
+_BOOKKEEPING = re.compile(r"\.(ranks|rank\d+|blocks|validation)/")
 """What Fleet keeps in a checkpoint's slot that the manifest does not list."""
 
 _HISTORY = re.compile(r"(?:log|results|profile)(?:\.summary\.json|/\d{12}-\d{12}\.[\w.]+)")

@@ -8,7 +8,7 @@ import pytest
 import fleet
 from fleet.launch import determined_ids
 from tests.compat.determined.experiments import LAYER, outside_a_job, results, submit, write
-from tests.harness import Gate, log_of, until
+from tests.harness import Gate, cli, log_of, until
 from tests.launch.trials import finished
 
 # Each rank's value depends on every step of every rank, so a step that is lost or repeated shows.
@@ -160,6 +160,9 @@ def test_the_best_checkpoint_is_kept_although_its_validation_comes_after_it(clus
     print(open(client.get_experiment(sys.argv[1]).top_checkpoint().download() + "/rank0").read())
     """
     assert outside_a_job(client, job.id) == "2\n"
+    assert job.checkpoint("best").path == job.checkpoints()[0]["path"]
+    cli("gc", job.id, "--keep", "best")
+    assert [each["metrics"]["loss"] for each in job.checkpoints()] == [1]
 
 
 def test_ranks_upload_one_folder_between_them_and_read_it_back_by_its_uuid(cluster):
@@ -329,4 +332,23 @@ def test_the_best_checkpoint_is_found_although_training_has_gone_on_before_its_v
     else:
         sys.exit("it has delete")
     """
-    assert outside_a_job(client, finished(submit(source)).id) == f"2 200\n8 {None if lag else 800}\n"
+    job = finished(submit(source))
+    assert outside_a_job(client, job.id) == f"2 200\n8 {None if lag else 800}\n"
+    assert job.checkpoint("best").path == job.checkpoints()[0]["path"]
+
+
+def test_a_checkpoint_is_ranked_by_a_validation_that_follows_a_restart(cluster):
+    source = """
+    with det.core.init() as core:
+        if ATTEMPT == 1:
+            with core.checkpoint.store_path({"steps_completed": 1}):
+                pass
+            sys.exit(1)
+        core.train.report_validation_metrics(1, {"loss": 1})
+        core.train.report_validation_metrics(2, {"loss": 2})
+        with core.checkpoint.store_path({"steps_completed": 2}):
+            pass
+    """
+    job = finished(submit(source, max_restarts=1))
+    assert [each["metrics"]["loss"] for each in job.checkpoints()] == [1, 2]
+    assert job.checkpoint("best").path == job.checkpoints()[0]["path"]

@@ -4,7 +4,8 @@ Determined pairs a checkpoint with a validation by their `steps_completed`, whic
 report alone. In Fleet a checkpoint comes with its metrics, and ranks' parts are paired by their counts of reports. So:
 
 - Each of rank 0's calls makes a report, which repeats what is already known of that step.
-- A checkpoint that comes before its validation is kept until the coordinator has been told of that.
+- A checkpoint that comes before its validation is kept until the coordinator has been told of that, which the worker
+  also stores beside the checkpoint.
 - Before a sharded checkpoint, the other ranks skip ahead to rank 0's count.
 - A sweep's decision to halt the trial is not raised. It is kept for `should_preempt`, so that the program can save.
 """
@@ -23,6 +24,7 @@ from fleet.compat.determined.cluster_info import TrialInfo
 from fleet.compat.determined.core.distributed import DistributedContext
 from fleet.model.metrics import AWAITS_SCORE, lookup, score
 from fleet.train import link, session, staging
+from fleet.train.metrics import encode
 from fleet.train.trial_progress import INTERIM, Halt
 
 STEP = "step"
@@ -96,9 +98,8 @@ class Results:
             uuid = self._unscored if group == VALIDATION and step == self._unscored_step else None
             again = uuid if uuid and self._enters_best(uuid) else None
             if group == VALIDATION and self._unscored_step is not None:
-                self._session.link.tell(
-                    "validated", step=step, score=None if again else score(self._known, self.metric)
-                )
+                value = None if again else score(self._known, self.metric)
+                self._session.link.ask("validated", step=step, score=value, metrics=encode(self._row()))
                 self._unscored_step = None if step > self._unscored_step else self._unscored_step
             if again:
                 self._save_again(again)
