@@ -9,6 +9,7 @@ import fleet
 from fleet.model import layout
 from fleet.store.objects.storage import open_storage
 from tests.harness import cli, log_of, reported, run, script, until
+from workers.environments.code_cache import CodeCache
 
 LOOK = """
     import torch.distributed as dist
@@ -131,3 +132,25 @@ def test_a_job_gets_a_spare_copy_of_large_code_only_if_that_is_untouched(cluster
     assert sorted(path.name for path in Path("../got/outputs").rglob("*") if path.is_file()) == ["m0.py", "mine.txt"]
     (until(spare) / "lib/m5.py").unlink()
     submit()
+
+
+def test_a_sweep_does_not_get_code_that_an_earlier_sweeps_trial_has_changed(tmp_path):
+    cache, unpacked_for = CodeCache(tmp_path / "code"), []
+    folder = cache.path("digest")
+
+    def trial_of(sweep, *, writes=False):
+        def unpack(target):
+            unpacked_for.append(sweep)
+            script("rate = 1", target / "settings.py")
+
+        cache.acquire("digest", unpack, sweep)
+        seen = {path.name: path.read_text() for path in folder.glob("*.py")}
+        script("", folder / "__pycache__/settings.pyc")
+        if writes:
+            script("rate = 100", folder / "settings.py"), script("", folder / "new.py")
+        cache.release("digest")
+        return seen
+
+    trial_of("first"), trial_of("second", writes=True), trial_of("second")
+    assert trial_of("third") == {"settings.py": "rate = 1"}
+    assert unpacked_for == ["first", "third"]

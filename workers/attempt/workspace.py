@@ -79,8 +79,8 @@ class Workspace:
         if spec.storage_path and spec.storage_path not in ctx.node.checked_storage:
             storage.check(open_storage(ctx.plan.root))
             ctx.node.checked_storage.add(spec.storage_path)
-        if self._shared and not self._acquired:
-            ctx.node.code_cache.acquire(self._shared, self.unpack)
+        if self._shared and spec.trial and not self._acquired:
+            ctx.node.code_cache.acquire(self._shared, self.unpack, spec.trial.sweep)
             self._acquired = True
         elif spec.code and not (self._shared or self._inherited):
             unpacked = self._unpack_own(spec.code)
