@@ -5,11 +5,12 @@ import errno
 import itertools
 import os
 import shutil
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
 from pathlib import Path
 
 from fleet.model import limits, rank_files
+from fleet.store.checkpoints import folder_details
 from fleet.train import shared_buffers
 from fleet.train.link import Link
 
@@ -37,6 +38,7 @@ def copy_of(source: Path, *, may_be_empty: bool, link: Link | None = None) -> Dr
     found = dict(itertools.islice(_walk(source, "", ()), limits.CHECKPOINT_FILES + 1))
     if len(found) > limits.CHECKPOINT_FILES:
         raise ValueError(f"{source} has over {limits.CHECKPOINT_FILES} files; is it the right folder?")
+    check_file_names(source, found)
     if not (found or may_be_empty):
         raise ValueError(f"the checkpoint at {source} has no files")
     real, firsts, copied = source.resolve(), dict[object, str](), dict[str, str]()
@@ -106,6 +108,12 @@ def _found_no_room(error: BaseException, folder: Path) -> bool:
     with contextlib.suppress(OSError):  # torch's writers wrap the error, or leave it out.
         return not isinstance(error, KeyboardInterrupt | SystemExit) and shutil.disk_usage(folder).free < limits.MIB
     return False
+
+
+def check_file_names(source: Path, names: Iterable[str]) -> None:
+    """Neither a manifest nor a key in S3 can hold a name that is not text."""
+    if odd := next((name for name in names if not folder_details.is_text(name)), None):
+        raise ValueError(f"the name of {os.fsencode(source / odd)!r} is not in UTF-8; rename the file")
 
 
 def check_name(name: str | None) -> None:

@@ -234,6 +234,7 @@ def test_report_can_name_the_checkpoints_folder_wait_for_storage_and_delete_the_
         (lambda: train.report({}, "."), TypeError, "must be a Checkpoint"),
         (lambda: report_files({}, {"a": 1}, checkpoint_dir_name="../up"), ValueError, "one folder's name"),
         (lambda: report_files({}, {}, complete=True), ValueError, "has no files"),
+        (lambda: report_files({}, {"caf\udce9": 1}), ValueError, r"caf\\xe9' is not in UTF-8"),
     ],
 )
 def test_a_bad_checkpoint_is_refused_in_the_call(function, kind, words):

@@ -443,3 +443,30 @@ def test_a_folder_stores_an_old_save_twice_at_most_and_a_torn_save_costs_no_earl
     inodes = [path.stat().st_ino for path in sorted(tmp_path.glob("run/checkpoints/*/*/step1.pt"))]
     assert inodes == [inodes[0], inodes[1]] * 2 + [inodes[0]]
     assert inodes[0] != inodes[1]
+
+
+@pytest.mark.parametrize("place", ["checkpoint"])
+def test_files_whose_names_are_not_utf8_are_stored_and_come_back_under_their_own_names(cluster, place):
+    source = f"""
+    folder = Path(os.environ["FLEET_CHECKPOINT_DIR"] if {place == "checkpoint"} else "results")
+    odd = folder / os.fsdecode(b"caf\\xe9/mod\\xe8le.pt")
+    if ATTEMPT == 1:
+        odd.parent.mkdir(parents=True)
+        odd.write_text("weights")
+        os.link(odd, folder / "same.pt")
+        wait_for("go")
+        sys.exit(1)
+    assert odd.read_text() == "weights" and odd.samefile(folder / "same.pt")
+    """
+    job = start(source, max_failures=1)
+    if place == "checkpoint":
+        until(
+            lambda: any(
+                "same.pt" in open_storage(each["path"]).get(".fleet-folder.json").decode() for each in job.checkpoints()
+            )
+        )
+    Gate.open("go")
+    assert job.wait(60) == "succeeded", log_of(job)
+    cli("download", job.id, "got")
+    assert [path.read_text() for path in Path("got").rglob(os.fsdecode(b"caf\xe9/mod\xe8le.pt"))] == ["weights"]
+    assert not list(Path("got").rglob(".fleet-renamed-*"))

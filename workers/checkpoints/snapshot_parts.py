@@ -67,7 +67,8 @@ class SnapshotLayout:
                     sources[target] = name
                     # A copy that turns out to equal another node's is dropped, so no other name may depend on it.
                     placed[target] = entry._replace(identity=target) if name in self.duplicated else entry
-            self.stored[node_rank] = {sources[target]: target for target in folders.describe(placed, self.details)}
+            targets = folders.describe(placed, self.details)
+            self.stored[node_rank] = {sources[target]: self.details.name_in_storage(target) for target in targets}
             if node_rank:
                 self.details.writers |= dict.fromkeys(entries.keys() - self.names, node_rank)
             self.names |= entries.keys()

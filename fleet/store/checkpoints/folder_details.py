@@ -1,8 +1,10 @@
 """The metadata of a folder that object storage drops, but that scripts resume by: times, links and empty folders."""
 
 import contextlib
+import hashlib
 import json
 import os
+import re
 from dataclasses import asdict, dataclass, field, fields
 from pathlib import Path
 from typing import Self
@@ -12,6 +14,12 @@ from fleet.system import files
 
 FILE = ".fleet-folder.json"
 """Holds the details of a checkpoint that was made from a plain script's folder."""
+_NOT_TEXT = re.compile("[\ud800-\udfff]")
+
+
+def is_text(name: str) -> bool:
+    """Python gives each byte of a file's name that is not UTF-8 as a lone surrogate."""
+    return not _NOT_TEXT.search(name)
 
 
 @dataclass
@@ -34,6 +42,8 @@ class Details:
     """For a checkpoint: no earlier save had shown which files belong together, so some may be missing."""
     is_plain: bool = False
     """It describes a folder that Fleet did not save, whose times may be those of a copy."""
+    stored_as: dict[str, str] = field(default_factory=dict)
+    """The name in storage of each file whose own is not UTF-8. The other fields use its own."""
 
     @classmethod
     def parse(cls, data: bytes) -> Self:
@@ -47,11 +57,22 @@ class Details:
         self.hard_links[name] = stored_name
         self.links[name] = os.path.relpath(f"/{stored_name}", os.path.dirname(f"/{name}"))
 
+    def name_in_storage(self, name: str) -> str:
+        """Choose and record it. Neither a manifest nor a key in S3 can hold a name that is not text."""
+        if not is_text(name):
+            self.stored_as[name] = f".fleet-renamed-{hashlib.sha256(os.fsencode(name)).hexdigest()[:32]}"
+        return self.stored_as.get(name, name)
+
     def apply(self, folder: Path) -> None:
         """Recreate the folders, links and times in a folder that already has the stored files."""
         for name in self.folders:
             with contextlib.suppress(FileExistsError, NotADirectoryError):
                 _safe_path(folder, name).mkdir(parents=True, exist_ok=True)
+        for name, stored_name in self.stored_as.items():
+            with contextlib.suppress(FileNotFoundError, IsADirectoryError, FileExistsError, NotADirectoryError):
+                path = _safe_path(folder, name)
+                path.parent.mkdir(parents=True, exist_ok=True)
+                _safe_path(folder, stored_name).replace(path)
         for name, target in self.links.items():
             with contextlib.suppress(IsADirectoryError, FileExistsError, NotADirectoryError):
                 path = _safe_path(folder, name)

@@ -44,9 +44,10 @@ class Outputs:
         self._folders: set[str] = set()
         self._deleted: set[str] = set()
         stored = defaultdict(list)
+        own_names = {key: name for details in self._details.values() for name, key in details.stored_as.items()}
         for key in home.keys(layout.job(job_id, "outputs")):
             source, _, name = key.partition("/")
-            stored[Source.parse(source)].append(name)
+            stored[Source.parse(source)].append(own_names.get(name, name))
         for _, group in itertools.groupby(sorted({*stored, *self._details}), lambda source: source.attempt):
             self._replay({source: [*stored[source], *self._details[source].links] for source in group})
 
@@ -87,10 +88,13 @@ class Outputs:
             source = self._writers[name][0]
             details = self._details[source]
             if name in details.hard_links or name not in details.links:
-                found[name] = layout.join(
-                    self._home.url, layout.outputs(self._job_id, *source), details.hard_links.get(name, name)
-                )
+                found[name] = layout.join(self._home.url, self._key(source, name))
         return found
+
+    def _key(self, source: Source, name: str) -> str:
+        details = self._details[source]
+        first = details.hard_links.get(name, name)
+        return f"{layout.outputs(self._job_id, *source)}/{details.stored_as.get(first, first)}"
 
     def _replay(self, written: dict[Source, list[str]]) -> None:
         """Apply one attempt's changes. A file that one node wrote is kept even if another node deleted it."""
@@ -118,8 +122,7 @@ class Outputs:
             if name in details.links and name not in details.hard_links:
                 merged.links[name] = details.links[name]
                 continue
-            key = f"{layout.outputs(self._job_id, *source)}/{details.hard_links.get(name, name)}"
-            if (first := wanted.setdefault(key, name)) != name:
+            if (first := wanted.setdefault(self._key(source, name), name)) != name:
                 merged.add_hard_link(name, first)
         for above in {folder / above for name in wanted.values() for above in Path(name).parents[:-1]}:
             if above.is_symlink():  # An earlier download left this link, which may point outside the folder.

@@ -188,6 +188,7 @@ def _draft(folder: Path, names: list[str], *, link: bool) -> staging.Draft:
     names = [name for name in names if name not in _OURS]
     if len(names) > limits.CHECKPOINT_FILES:
         raise ValueError(f"{folder} has over {limits.CHECKPOINT_FILES} files; is it the right folder?")
+    staging.check_file_names(folder, names)
 
     def write(target: Path) -> None:
         for name in names:
