@@ -445,7 +445,7 @@ def test_a_folder_stores_an_old_save_twice_at_most_and_a_torn_save_costs_no_earl
     assert inodes[0] != inodes[1]
 
 
-@pytest.mark.parametrize("place", ["checkpoint"])
+@pytest.mark.parametrize("place", ["checkpoint", "outputs"])
 def test_files_whose_names_are_not_utf8_are_stored_and_come_back_under_their_own_names(cluster, place):
     source = f"""
     folder = Path(os.environ["FLEET_CHECKPOINT_DIR"] if {place == "checkpoint"} else "results")

@@ -83,7 +83,8 @@ class Outputs:
         details.executables = [name for name in stored if os.access(self._folder / name, os.X_OK)]
         self.has_stored = bool(changed or details.deleted or details.folders)
         home, prefix = open_storage(ctx.plan.home), layout.outputs(ctx.job_id, *self.source)
-        in_parallel(lambda name: home.put_file(f"{prefix}/{name}", self._folder / name), stored)
+        keys = {name: f"{prefix}/{details.name_in_storage(name)}" for name in stored}
+        in_parallel(lambda name: home.put_file(keys[name], self._folder / name), stored)
         if len(ctx.nodes) > 1:
             digests = in_parallel(lambda name: files.sha256(self._folder / name, record_progress), stored)
             details.digests = dict(zip(stored, digests, strict=True))
