@@ -11,14 +11,14 @@ from celery import Celery
 import fleet
 from fleet import data, tune
 from fleet.capacity.ledger import Ledger
-from fleet.model import codec
+from fleet.model import codec, layout
 from fleet.model.checkpoints import Manifest
 from fleet.model.jobs import Job
 from fleet.model.nodes import Node
 from fleet.model.run_inputs import RunInputs
 from fleet.server import queries
 from fleet.store import node_closures, users
-from fleet.store.checkpoints import restoring, uploaded
+from fleet.store.checkpoints import late_scores, restoring, uploaded
 from fleet.store.checkpoints.folder_details import Details
 from fleet.store.jobs import catalog, entries, names
 from fleet.store.objects.storage import open_storage
@@ -211,3 +211,15 @@ def test_a_position_in_a_dataset_still_means_the_same_rows(recorded):
     saved = json.loads((recorded / "position.json").read_text())
     shard.load_state_dict(saved["state"])
     assert [row["id"] for row in shard.iter_rows()] == saved["rows"]
+
+
+def test_a_late_validation_and_a_name_that_is_not_text_are_read_as_they_were_stored(tmp_path):
+    """The fixture has neither, so their stored forms are spelled out here."""
+    root, checkpoint_id = open_storage(str(tmp_path)), "job-a/000001-shared-000001"
+    root.put(f"{layout.slot(checkpoint_id)}/.validation/metrics.json", b'{"version": 1, "metrics": "{\\"loss\\": 2}"}')
+    manifest = {"id": checkpoint_id, "metrics": '{"step": 1, "interim": true}'}
+    assert late_scores.metrics_of(root, manifest) == {"step": 1, "loss": 2}
+
+    Path(".fleet-renamed-0").write_text("weights")
+    Details.parse(b'{"version": 1, "stored_as": {"caf\\udce9": ".fleet-renamed-0"}}').apply(Path.cwd())
+    assert Path("caf\udce9").read_text() == "weights"
