@@ -23,16 +23,18 @@ _SAVED_LOGIN = re.compile(r'"token": *"flt_[0-9a-f]{48}')
 _ASSIGNMENT = re.compile(r"""(?m)^(?:export +)?(\w+) *= *["']?([^"'\r\n]*)""")
 
 
-def holds_credentials(folder: str | os.PathLike[str], name: str) -> bool:
+def holds_credentials(folder: str | os.PathLike[str], name: str, *, may_be_link: bool = True) -> bool:
     """Whether `name`, a relative path in `folder`, is a key file. A subfolder's name ends in a slash.
 
     It goes by the name, by the name of a link's target, and by the contents of small files. Source code is never a key
     file, whatever has been written in it.
     """
-    path = os.path.join(folder, name.rstrip("/"))
-    is_folder = name.endswith("/")
     if _is_known(name):
         return True
+    if name.endswith(".py") and not may_be_link:  # Most of a project's files, so this comes before any system call.
+        return False
+    path = os.path.join(folder, name.rstrip("/"))
+    is_folder = name.endswith("/")
     if os.path.islink(path) and _is_known(os.path.realpath(path) + ("/" if is_folder else "")):
         return True
     return not is_folder and os.path.splitext(path)[1].lower() in _MAY_HOLD_KEY and _contains_key(path)

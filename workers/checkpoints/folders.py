@@ -91,7 +91,7 @@ def total_size(entries: Entries) -> int:
 
 def is_rebuilt(folder: Path) -> bool:
     """Whether the folder is an environment or a cache, which its tool would create again."""
-    return folder.name in (".cache", "node_modules") or any(os.path.exists(folder / sign) for sign in _REBUILT)
+    return folder.name in (".cache", "node_modules") or any(os.path.exists(f"{folder}/{sign}") for sign in _REBUILT)
 
 
 def leads_outside(name: str, target: str) -> bool:

@@ -109,8 +109,9 @@ class _Walk:
         with os.scandir(folder) as listing:
             entries = sorted(listing, key=lambda entry: entry.name)
         for entry in entries:
-            is_folder = os.path.isdir(entry) if entry.is_symlink() else entry.is_dir()
-            real = os.path.realpath(entry) if entry.is_symlink() else f"{real_folder.rstrip('/')}/{entry.name}"
+            is_link = entry.is_symlink()
+            is_folder = os.path.isdir(entry) if is_link else entry.is_dir()
+            real = os.path.realpath(entry) if is_link else f"{real_folder.rstrip('/')}/{entry.name}"
             if entry.name in _NEVER or not self._wanted(entry, real, is_folder):
                 continue
             name = ignore_rules.below(self._root, entry.path) + ("/" if is_folder else "")
@@ -119,7 +120,9 @@ class _Walk:
                 self._leave(name, reason)
                 continue
             wanted = keys_wanted
-            if wanted is False or (wanted is None and key_files.holds_credentials(self._root, name)):
+            if wanted is False or (
+                wanted is None and key_files.holds_credentials(self._root, name, may_be_link=is_link)
+            ):
                 wanted = rules.asks_for(entry.path)
             if wanted is False and not (is_folder and rules.brings_back_below(entry.path)):
                 self._leave(name, _CREDENTIALS)
