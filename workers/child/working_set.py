@@ -36,6 +36,7 @@ def measure() -> Pages:
         with open(writing, "w") as answer:
             if (pid := os.fork()) == 0:
                 try:
+                    signal.signal(signal.SIGALRM, signal.SIG_DFL)  # A preloaded module may have taken it.
                     signal.alarm(_TIMEOUT_S)
                     mappings = list(_private_mappings())
                     _first_step()
