@@ -1,5 +1,6 @@
 """What the workloads share. Each is an ordinary script, which every launcher runs unchanged."""
 
+import atexit
 import contextlib
 import importlib
 import json
@@ -41,3 +42,6 @@ def process_group() -> Iterator[None]:
     dist.init_process_group("gloo")
     yield
     dist.destroy_process_group()
+    if not CONFIG["library"]:
+        # Under torchrun, a gloo thread that wants the GIL during Python's shutdown can abort the rank.
+        atexit.register(os._exit, 0)

@@ -73,5 +73,3 @@ def main() -> None:
 
 if __name__ == "__main__":
     main()
-    if not (train or dist.is_initialized()):
-        os._exit(0)  # Under torchrun, a gloo thread that wants the GIL during Python's shutdown can abort the rank.
