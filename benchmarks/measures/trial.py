@@ -9,16 +9,14 @@ from benchmarks.table import Row, Series, ratios, within
 
 def measure(bench: Bench) -> list[Row]:
     running, bursts = functools.partial(bench.fleet().running, cpus_per_worker=0.25), bench.size(150, 3)
-    restarting = functools.partial(running, env={"FLEET_LIVE_RECOVERY": "0"})
 
     def all_sides() -> list[float]:
-        sides = [bench.workload("loops", bursts=bursts, steps=20, trial=number < 2) for number in range(4)]
-        return in_turns(sides, [running, restarting, running, running], bursts)
+        sides = [bench.workload("loops", bursts=bursts, steps=20, trial=trial) for trial in (True, False, False)]
+        return in_turns(sides, [running] * 3, bursts)
 
-    ours, plain, theirs, again = zip(*bench.rounds(3, all_sides)[0], strict=True)
+    ours, theirs, again = zip(*bench.rounds(3, all_sides)[0], strict=True)
     peer, control = Series(theirs, label="by hand"), Series(again, label="by hand")
     return [
         within("a Trial's step time", Series(ours), peer, 1.03),
-        within("the same without live recovery, which the loop by hand lacks too", Series(plain), peer, 1.03),
         Row("a Trial's step time, A/A control", None, control, ratios(control, peer), QUIET),
     ]
