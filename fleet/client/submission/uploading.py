@@ -3,7 +3,6 @@
 import hashlib
 import json
 import os
-import re
 import tempfile
 from collections.abc import Iterator
 from pathlib import Path
@@ -50,7 +49,7 @@ def store(server: Server, start_from: str) -> str:
 def _allowed(folder: Path, names: list[str]) -> list[str]:
     if len(names) >= limits.UPLOADED_FILES:
         raise _over_limit(f"{folder} has {len(names):,} files", f"fewer than {limits.UPLOADED_FILES:,}")
-    if odd := next((name for name in names if re.search("[\ud800-\udfff]", name)), None):
+    if odd := next((name for name in names if not folder_details.is_text(name)), None):
         raise SpecError(f"the name of {os.fsencode(folder / odd)!r} is not in UTF-8; rename the file")
     if secret := [name for name in names if key_files.holds_credentials(folder, name)]:
         console.say(f"leaving out {', '.join(secret[:5])}, since everyone could read the credentials there")
