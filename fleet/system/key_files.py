@@ -31,13 +31,14 @@ def holds_credentials(folder: str | os.PathLike[str], name: str, *, may_be_link:
     """
     if _is_known(name):
         return True
-    if name.endswith(".py") and not may_be_link:  # Most of a project's files, so this comes before any system call.
+    extension = os.path.splitext(name)[1].lower()
+    if extension == ".py" and not may_be_link:  # Most of a project's files, so this comes before any system call.
         return False
     path = os.path.join(folder, name.rstrip("/"))
     is_folder = name.endswith("/")
     if os.path.islink(path) and _is_known(os.path.realpath(path) + ("/" if is_folder else "")):
         return True
-    return not is_folder and os.path.splitext(path)[1].lower() in _MAY_HOLD_KEY and _contains_key(path)
+    return not is_folder and extension in _MAY_HOLD_KEY and _contains_key(path)
 
 
 def _is_known(name: str) -> bool:
